@@ -1,0 +1,1 @@
+"""Benchmarks of flashnms beside its peers."""
