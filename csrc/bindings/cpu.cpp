@@ -1,0 +1,73 @@
+// Defines the operators and implements them for CPU tensors.
+#include <torch/csrc/stable/ops.h>
+
+#include <exception>
+#include <mutex>
+
+#include "../cpu/core.h"
+#include "operators.h"
+
+namespace flashnms::bindings {
+namespace {
+
+cpu::Host::Block allocate_block(size_t bytes) {
+  auto* owner =
+      new Tensor(allocate({aoti_torch_device_type_cpu(), -1}, Element::byte, {int64_t(bytes)}));
+  return {pointer<void>(*owner), owner};
+}
+
+void release_block(cpu::Host::Block block) { delete static_cast<Tensor*>(block.owner); }
+
+int thread_count() { return int(torch::stable::get_num_threads()); }
+
+// An exception would lose its message on the way through torch, so it is carried around.
+void parallel_for(int64_t count, cpu::Host::Task task, void* context) {
+  std::exception_ptr error;
+  std::mutex mutex;
+  torch::stable::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+    try {
+      task(begin, end, context);
+    } catch (...) {
+      const std::lock_guard<std::mutex> lock(mutex);
+      error = std::current_exception();
+    }
+  });
+  if (error) std::rethrow_exception(error);
+}
+
+constexpr cpu::Host kHost{allocate_block, release_block, thread_count, parallel_for};
+
+class CpuBackend {
+ public:
+  explicit CpuBackend(Device) {}
+
+  // torchvision compares a float32 IoU with the threshold as a double.
+  static double single_threshold(double threshold) { return round_down_to_single(threshold); }
+
+  void nms(const Candidates& in, const Overlap& overlap, const Keep& keep) {
+    cpu::nms(in, overlap, keep, kHost);
+  }
+  void merge(const Candidates& in, const Keep& keep, MergeMode mode, void* boxes) {
+    cpu::merge(in, keep, mode, boxes, kHost);
+  }
+  void soft_nms(const Candidates& in, const Decay& decay, const Keep& keep, void* scores) {
+    cpu::soft_nms(in, decay, keep, scores, kHost);
+  }
+  void postprocess(const Head& head, const Overlap& overlap, const Detections& out) {
+    cpu::postprocess(head, overlap, out, kHost);
+  }
+  void fill(void* data, int byte, int64_t bytes) { memset(data, byte, size_t(bytes)); }
+  int64_t* counter() { return &kept_; }
+  int64_t kept() const { return kept_; }
+
+ private:
+  int64_t kept_ = 0;
+};
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(flashnms, library) { define_operators(library); }
+
+STABLE_TORCH_LIBRARY_IMPL(flashnms, CPU, library) { Operators<CpuBackend>::implement(library); }
+
+}  // namespace flashnms::bindings

@@ -1,0 +1,38 @@
+// The CPU core: raw pointers in, indices out. It knows nothing of torch.
+#pragma once
+
+#include <cstddef>
+
+#include "../decay.h"
+#include "../merge.h"
+#include "../problem.h"
+
+namespace flashnms::cpu {
+
+// Memory and threads, lent by the caller.
+struct Host {
+  struct Block {
+    void* data;  // Aligned to 64 bytes.
+    void* owner;
+  };
+  using Task = void (*)(int64_t begin, int64_t end, void* context);
+
+  Block (*allocate)(size_t bytes);  // Throws when out of memory. Any thread may call it.
+  void (*release)(Block block);
+  int (*threads)();
+  // Splits [0, count) into at most threads() ranges. An exception in a task reaches the caller.
+  void (*parallel_for)(int64_t count, Task task, void* context);
+};
+
+void nms(const Candidates& in, const Overlap& overlap, const Keep& keep, const Host& host);
+
+// After nms() with keep.keepers: writes one box for each kept one, in the boxes' arithmetic type.
+void merge(const Candidates& in, const Keep& keep, MergeMode mode, void* boxes, const Host& host);
+
+// One image. Writes the decayed score of each kept box, in the scores' arithmetic type.
+void soft_nms(const Candidates& in, const Decay& decay, const Keep& keep, void* scores,
+              const Host& host);
+
+void postprocess(const Head& head, const Overlap& overlap, const Detections& out, const Host& host);
+
+}  // namespace flashnms::cpu
