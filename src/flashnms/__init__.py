@@ -1,0 +1,1 @@
+"""Exact, fast non-maximum suppression for PyTorch."""
