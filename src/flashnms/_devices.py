@@ -1,0 +1,95 @@
+"""Whether a GPU can run the kernels, and what happens on devices that have no kernels."""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _native, _shapes
+
+# The indices of the GPUs that have passed `require_gpu`.
+ready_gpus: set[int] = set()
+_warned: set[str] = set()
+
+
+def _warn_once(subject: str, message: str) -> None:
+    if subject not in _warned:
+        _warned.add(subject)
+        warnings.warn(f"flashnms: {message}", RuntimeWarning, stacklevel=2)
+
+
+def architectures() -> list[str]:
+    """What the CUDA library was built for, such as ["sm_86", "compute_86"]."""
+    return _native.cuda.flashnms_cuda_architectures().decode().split() if _native.cuda else []
+
+
+def code_for(capability: tuple[int, int]) -> str | None:
+    """The entry of `architectures` that a GPU runs: machine code if any fits, else PTX."""
+    major, minor = capability
+    fitting = [f"sm_{major}{older}" for older in range(minor, -1, -1)]
+    fitting += [f"compute_{older}" for older in range(10 * major + minor, 0, -1)]
+    built = architectures()
+    return next((name for name in fitting if name in built), None)
+
+
+def gpu_problem(index: int) -> str | None:
+    """Why the kernels cannot run on a GPU, with the remedy."""
+    if _native.cuda is None:
+        return _native.cuda_absence
+    problem = _native.cuda.flashnms_cuda_problem(index)
+    return problem.decode().removeprefix("flashnms: ") if problem else None
+
+
+def require_gpu(index: int) -> None:
+    if _native.cuda is not None:
+        # Before anything that loads a kernel, since that is where the driver compiles.
+        major, minor = torch.cuda.get_device_capability(index)
+        if (code_for((major, minor)) or "").startswith("compute_"):
+            _warn_once(
+                "ptx",
+                f"this build has only PTX for cuda:{index} (sm_{major}{minor}), so the driver will "
+                "compile it, which can take minutes. To avoid that, rebuild flashnms with "
+                f"TORCH_CUDA_ARCH_LIST={major}.{minor}",
+            )
+    if problem := gpu_problem(index):
+        raise RuntimeError(f"flashnms: cannot run on cuda:{index}: {problem}")
+    ready_gpus.add(index)
+
+
+def _without_kernel(name: str, *arguments: Any) -> Any:
+    """Runs an operator for tensors that have no native kernel, also from a saved model."""
+    _shapes.check(name, arguments)
+    operator = _native.OPERATORS[name]
+    device = arguments[0].device
+    tensors = {}
+    for formal, value in zip(operator._schema.arguments, arguments, strict=False):
+        if isinstance(value, Tensor):
+            tensors[formal.name] = value
+    for label, tensor in tensors.items():
+        if tensor.layout != torch.strided:
+            raise RuntimeError(f"flashnms: {label} must be a dense tensor, got {tensor.layout}")
+        if tensor.device != device:
+            raise RuntimeError(
+                f"flashnms: {label} must be on the device of boxes, {device}, got {tensor.device}"
+            )
+    if any(tensor.is_quantized for tensor in tensors.values()):
+        return operator(
+            *(a.dequantize() if isinstance(a, Tensor) and a.is_quantized else a for a in arguments)
+        )
+    if device.type == "cuda":
+        raise RuntimeError(f"flashnms: cannot run on {device}: {_native.cuda_absence}")
+
+    _warn_once(device.type, f"no kernels for {device.type} tensors: copying them through the CPU")
+    result = operator(*(a.detach().cpu() if isinstance(a, Tensor) else a for a in arguments))
+    if isinstance(result, Tensor):
+        return result.to(device)
+    return tuple(tensor.to(device) for tensor in result)
+
+
+_library = torch.library.Library("flashnms", "IMPL")
+for _name in _native.OPERATORS:
+    _library.impl(_name, functools.partial(_without_kernel, _name), "CompositeExplicitAutograd")
+    # No result is differentiable. Skipping autograd's boxed fallback also shortens every call.
+    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")

@@ -1,0 +1,94 @@
+"""Greedy NMS of one list of boxes.
+
+TorchScript compiles each public function of the package only as far as its `is_scripting` branch.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._call import call_with_idxs
+from ._options import metric_code, number, optional_count, optional_number
+
+
+def nms(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    max_output: int | None = None,
+    score_threshold: float | None = None,
+    metric: str = "iou",
+) -> Tensor:
+    """Drops each box that a better kept box overlaps by more than `iou_threshold`.
+
+    Args:
+        boxes: [N, 4], as (x1, y1, x2, y2).
+        scores: [N]. Equal scores rank by lower index, and NaN ranks highest.
+        iou_threshold: the largest overlap that does not drop a box.
+        max_output: stop once this many boxes are kept.
+        score_threshold: only boxes that score strictly above it take part.
+        metric: "iou", or "ios" for the intersection over the smaller area.
+
+    Returns:
+        The int64 indices of the kept boxes, best first.
+    """
+    if torch.jit.is_scripting():
+        return torch.ops.flashnms.nms(
+            boxes, scores, None, iou_threshold, max_output, score_threshold, metric_code(metric)
+        )
+    return _greedy(boxes, scores, None, iou_threshold, max_output, score_threshold, metric)
+
+
+def batched_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    idxs: Tensor,
+    iou_threshold: float,
+    max_output: int | None = None,
+    score_threshold: float | None = None,
+    metric: str = "iou",
+) -> Tensor:
+    """`nms` in which a box drops only boxes of its own class.
+
+    `idxs` [N] holds the classes, in any real dtype. The result ranks all classes together.
+    """
+    if torch.jit.is_scripting():
+        classes, code = idxs.to(boxes.device), metric_code(metric)
+        return torch.ops.flashnms.nms(
+            boxes, scores, classes, iou_threshold, max_output, score_threshold, code
+        )
+    if scores is None or idxs is None or iou_threshold is None:
+        return _without_arguments(boxes, scores, idxs)
+    return _greedy(boxes, scores, idxs, iou_threshold, max_output, score_threshold, metric)
+
+
+def _greedy(
+    boxes: Any,
+    scores: Any,
+    idxs: Any,
+    iou_threshold: Any,
+    max_output: Any,
+    score_threshold: Any,
+    metric: str,
+) -> Tensor:
+    if type(iou_threshold) is not float:
+        iou_threshold = number("iou_threshold", iou_threshold)
+    if max_output is None and score_threshold is None and metric == "iou":
+        return call_with_idxs("nms", boxes, scores, idxs, iou_threshold)
+    max_output = optional_count("max_output", max_output)
+    score_threshold = optional_number("score_threshold", score_threshold)
+    return call_with_idxs(
+        "nms", boxes, scores, idxs, iou_threshold, max_output, score_threshold, metric_code(metric)
+    )
+
+
+def _without_arguments(boxes: Any, scores: Any, idxs: Any) -> Any:
+    """torchvision looks at no other argument when there are no boxes."""
+    if isinstance(boxes, Tensor) and boxes.numel() == 0:
+        return torch.empty(0, dtype=torch.int64, device=boxes.device)
+    if isinstance(boxes, np.ndarray) and boxes.size == 0:
+        return np.empty(0, np.int64)
+    name = "scores" if scores is None else "idxs" if idxs is None else "iou_threshold"
+    raise TypeError(f"flashnms: {name} may be None only when there are no boxes")
