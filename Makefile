@@ -29,3 +29,16 @@ format: $(VENV)/ready
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
+
+.PHONY: demo bench example
+
+demo: build
+	$(BIN)/python -m benchmarks.demo
+
+# ARGS are passed on: make bench ARGS='--groups suite --peers torchvision'
+bench: build
+	$(BIN)/python -m benchmarks $(ARGS)
+
+example: build
+	$(BIN)/pip install --quiet -r examples/requirements.txt
+	$(BIN)/python examples/detect.py $(ARGS)

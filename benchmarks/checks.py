@@ -1,0 +1,174 @@
+"""Checks an answer against the definition of NMS, in NumPy, at sizes too large to recompute it.
+
+A list is the greedy answer exactly when it is in rank order and every box is on it unless a better
+box on it overlaps that box. Each box can be judged by itself, so a very large input is sampled.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from benchmarks.workloads import Scene
+
+EXHAUSTIVE = 200_000  # Every verdict is checked up to this many boxes,
+SAMPLE = 20_000  # and this many beyond.
+ROTATED_SLACK = 1e-5
+
+
+class WrongAnswer(Exception):
+    """flashnms gave an answer that the definition does not allow."""
+
+
+def require(holds: object, fault: str) -> None:
+    if not holds:
+        raise WrongAnswer(fault)
+
+
+def array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.cpu().numpy()
+
+
+def overlap(a: np.ndarray, b: np.ndarray, metric: str = "iou") -> np.ndarray:
+    """Of [4, ...] corners, in their own precision, with each operation rounded by itself."""
+    width, height = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0)
+    area_a, area_b = (a[2] - a[0]) * (a[3] - a[1]), (b[2] - b[0]) * (b[3] - b[1])
+    inter = width * height
+    return inter / (np.minimum(area_a, area_b) if metric == "ios" else (area_a + area_b) - inter)
+
+
+def rotated_overlap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Of [5, pairs] boxes. Clamped into a, the outline of b encloses their intersection."""
+    corners = np.array([[1 + 1j], [-1 + 1j], [-1 - 1j], [1 - 1j]]) / 2
+    outline = (corners.real * b[2] + 1j * corners.imag * b[3]) * np.exp(1j * b[4])
+    start = (outline + (b[0] - a[0]) + 1j * (b[1] - a[1])) * np.exp(-1j * a[4])
+    step = np.roll(start, -1, axis=0) - start
+    x, y = a[2] / 2, a[3] / 2
+    cuts = [(side - start.real) / step.real for side in (-x, x)]
+    cuts += [(side - start.imag) / step.imag for side in (-y, y)]
+    along = np.sort(np.nan_to_num(np.stack([0 * start.real, *cuts], axis=1)).clip(0, 1), axis=1)
+    points = (start[:, None] + along * step[:, None]).reshape(20, -1)
+    points = points.real.clip(-x, x) + 1j * points.imag.clip(-y, y)
+    inter = (points.conj() * np.roll(points, -1, axis=0)).imag.sum(axis=0) / 2
+    return inter / (a[2] * a[3] + b[2] * b[3] - inter)
+
+
+def _enclosing(rotated: np.ndarray) -> np.ndarray:
+    cos, sin = np.abs(np.cos(rotated[4])), np.abs(np.sin(rotated[4]))
+    reach = (rotated[2:4] * cos + rotated[3:1:-1] * sin) / 2
+    return np.concatenate([rotated[:2] - reach, rotated[:2] + reach])
+
+
+def _touching(
+    asked: np.ndarray, kept: np.ndarray, ratio: float
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The indices of pairs that intersect in one class, bar some whose sides differ by ``ratio``.
+
+    Both tables have the rows x1, y1, x2, y2, width, height, class and index.
+    """
+    low, high = asked.min(axis=1), asked.max(axis=1)
+    near = (kept[0] < high[2]) & (kept[1] < high[3]) & (kept[2] > low[0]) & (kept[3] > low[1])
+    for row in (4, 5):
+        near &= (kept[row] > low[row] / ratio) & (kept[row] < high[row] * ratio)
+    kept = kept.compress(near & (kept[6] >= low[6]) & (kept[6] <= high[6]), axis=1)
+    if asked.shape[1] == 1 or asked.shape[1] * kept.shape[1] <= 100_000:
+        a, k = asked[:, :, None], kept[:, None]
+        i, j = np.nonzero(
+            (a[0] < k[2]) & (a[1] < k[3]) & (a[2] > k[0]) & (a[3] > k[1]) & (a[6] == k[6])
+        )
+        yield asked[7, i].astype(np.int64), kept[7, j].astype(np.int64)
+        return
+    spread = high[4:6] / low[4:6]
+    if high[6] > low[6]:
+        row = 6
+    elif spread.max() > 2 * ratio:
+        row = 4 + int(spread.argmax())
+    else:
+        row = int(((high[:2] - low[:2]) / high[4:6]).argmax())
+    for half in np.array_split(np.argpartition(asked[row], asked.shape[1] // 2), 2):
+        yield from _touching(asked.take(half, axis=1), kept, ratio)
+
+
+@np.errstate(all="ignore")
+def check_nms(
+    scene: Scene, threshold: float, answer: torch.Tensor, metric: str = "iou"
+) -> np.ndarray:
+    """For a threshold between 0 and 1. Returns each box's keeper, or -1 outside the sample."""
+    boxes, keep, n = array(scene[0]).T, array(answer), len(scene[0])
+    require(((keep >= 0) & (keep < n)).all(), "an index is out of range")
+    scores = np.nan_to_num(array(scene[1]).astype(np.float64), nan=np.inf)
+    idxs = array(scene[2])
+
+    def outranks(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return (scores[a] > scores[b]) | ((scores[a] == scores[b]) & (a < b))
+
+    require(outranks(keep[:-1], keep[1:]).all(), "the kept boxes are not in rank order")
+    rotated = len(boxes) == 5
+
+    def table(index: np.ndarray) -> np.ndarray:
+        corners = boxes[:, index].astype(np.float64)
+        corners = _enclosing(corners) if rotated else corners
+        rows = np.vstack([corners, corners[2:] - corners[:2], idxs[index], index])
+        return rows.compress(np.isfinite(rows).all(axis=0) & (rows[4:6] > 0).all(axis=0), axis=1)
+
+    asked = np.arange(n) if n <= EXHAUSTIVE else np.random.default_rng(0).choice(n, SAMPLE, False)
+    place = np.full(n, n)  # In the answer.
+    place[keep] = np.arange(len(keep))
+    first, strongest = place.copy(), np.zeros(n)
+    # An IoU above t needs sides within a factor of 1 / t. The rest is room for rounding.
+    ratio = 1.5 / threshold if metric == "iou" and not rotated else np.inf
+    rows = table(asked)
+    for box, other in _touching(rows, table(np.sort(keep)), ratio) if rows.size else ():
+        better = outranks(other, box)
+        box, other = box[better], other[better]
+        a, b = boxes[:, box], boxes[:, other]
+        value = (
+            rotated_overlap(a.astype(float), b.astype(float)) if rotated else overlap(a, b, metric)
+        )
+        value = np.nan_to_num(value.astype(np.float64))
+        np.maximum.at(strongest, box, value)
+        np.minimum.at(first, box[value > threshold], place[other[value > threshold]])
+
+    slack = ROTATED_SLACK if rotated else 0
+    excess = strongest[asked] - threshold
+    wrong = asked[np.where(place[asked] < n, excess > slack, excess <= -slack)]
+    require(not len(wrong), f"{len(wrong)} wrong verdicts, among them boxes {wrong[:5].tolist()}")
+    keeper, known = np.full(n, -1), asked[first[asked] < n]
+    keeper[known] = keep[first[known]]
+    return keeper
+
+
+def check_assign(scene: Scene, threshold: float, answer: torch.Tensor) -> None:
+    keep = torch.nonzero(answer.cpu() == torch.arange(len(answer)))[:, 0]
+    keep = keep[scene[1].cpu()[keep].sort(descending=True, stable=True).indices]
+    require(np.array_equal(array(answer), check_nms(scene, threshold, keep)), "a wrong keeper")
+
+
+def check_merge(
+    scene: Scene, threshold: float, mode: str, answer: tuple[torch.Tensor, torch.Tensor]
+) -> None:
+    keeper, keep = check_nms(scene, threshold, answer[0]), array(answer[0])
+    boxes, scores = array(scene[0]).astype(np.float64), array(scene[1]).astype(np.float64)
+    if mode == "union":
+        merged = boxes.copy()
+        np.minimum.at(merged[:, :2], keeper, boxes[:, :2])
+        np.maximum.at(merged[:, 2:], keeper, boxes[:, 2:])
+        expected = merged[keep]
+    else:
+        sums = np.stack([np.bincount(keeper, side * scores) for side in boxes.T], axis=1)
+        expected = sums[keep] / np.bincount(keeper, scores)[keep, None]
+    require(np.allclose(array(answer[1]), expected, rtol=1e-6, atol=0), "a wrong merged box")
+
+
+def check_soft(scene: Scene, method: str, answer: tuple[torch.Tensor, torch.Tensor]) -> None:
+    """Replays the picks, for one class at soft_nms's defaults: each must be the best one left."""
+    boxes, left = array(scene[0]).T.copy(), array(scene[1]).astype(np.float64)
+    slack, floor = 1e-4, 0.001
+    for pick, score in zip(answer[0].tolist(), answer[1].tolist(), strict=True):
+        best = max(left.max(), floor)
+        require(left[pick] >= best * (1 - slack), f"box {pick} was not the best one left")
+        require(abs(score - left[pick]) <= slack * best, f"box {pick} has a wrong score")
+        iou = overlap(boxes[:, pick, None], boxes)
+        left *= np.exp(-(iou**2) / 0.5) if method == "gaussian" else 1 - iou * (iou > 0.3)
+        left[pick] = 0
+    require(left.max() <= floor * (1 + slack), "a box above the score threshold was left out")

@@ -1,0 +1,140 @@
+"""Checks, then times, the contenders of one row, and measures their peak memory."""
+
+import ctypes
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.benchmark import Timer
+
+from benchmarks.checks import WrongAnswer, array
+from flashnms import _native
+
+MEMORY_FROM = 100_000  # Boxes. Below that, whole pages are too coarse a measure.
+SLOW_PEER, SLOW_OURS = 0.3, 2.0  # Seconds from which the checked call's time is the result.
+
+
+class Skip(Exception):
+    """A contender that cannot take part. The message says why."""
+
+
+@dataclass
+class Call:
+    """Work that is ready to time. ``read`` turns its output into the ids of what it kept."""
+
+    run: Callable[[], Any]
+    read: Callable[[Any], np.ndarray] | None = array
+    threads: int = 1
+
+
+@dataclass
+class Trial:
+    """One row: our call, its check, and how to set up each rival (which may raise)."""
+
+    ours: Call
+    check: Callable[[Any], object]
+    rivals: dict[str, Callable[[], Call]]
+
+
+def last_path(device: str) -> str:
+    return getattr(getattr(_native, device), f"flashnms_{device}_last_path")().decode()
+
+
+def _resident(counter: str) -> int:
+    found = re.findall(rf"{counter}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[0]) * 1024
+
+
+def watch_memory(device: str) -> Callable[[], int | None]:
+    """Starts a watch. The result gives the most bytes in use since, above those in use now."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        allocated = torch.cuda.memory_allocated()
+        return lambda: torch.cuda.max_memory_allocated() - allocated
+    try:
+        # Freed pages go back to the system first, or the call would reuse them unseen.
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
+        resident = _resident("VmRSS")
+    except (AttributeError, IndexError, OSError):
+        return lambda: None
+    return lambda: _resident("VmHWM") - resident
+
+
+@dataclass
+class Bench:
+    """The settings of a run, and what it remembers from row to row."""
+
+    device: str = "cpu"
+    seconds: float = 0.2  # For each timing, at least.
+    warm: set[str] = field(default_factory=set)
+    slow: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
+
+    def clock(self) -> float:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def first_call(self, call: Call, boxes: int = 0) -> tuple[Any, dict[str, Any]]:
+        torch.set_num_threads(call.threads)
+        peak = watch_memory(self.device) if boxes >= MEMORY_FROM else lambda: None
+        start = self.clock()
+        output = call.run()
+        result = {"seconds": self.clock() - start, "runs": 1, "peak_bytes": peak()}
+        torch.set_num_threads(1)
+        return output, result
+
+    def time(self, call: Call, at_least: float = 0) -> dict[str, Any]:
+        timer = Timer(
+            "run()", globals={"run": call.run}, timer=self.clock, num_threads=call.threads
+        )
+        timing = timer.blocked_autorange(min_run_time=max(self.seconds, at_least))
+        return {"seconds": timing.median, "runs": len(timing.times) * timing.number_per_run}
+
+    def rival(self, name: str, call: Call, kept: np.ndarray, boxes: int) -> dict[str, Any]:
+        output, result = self.first_call(call, boxes)
+        if call.read and (differing := len(np.setxor1d(call.read(output), kept))):
+            result["note"] = f"disagrees on {differing:,} of {len(kept):,} kept"
+        # A peer's very first call may pay for lazy set-up, so it never stands as its time.
+        if result["seconds"] < SLOW_PEER or name not in self.warm:
+            result |= self.time(call)
+        self.warm.add(name)
+        return result
+
+    def row(self, title: str, boxes: int, trial: Trial) -> dict[str, Any]:
+        """Raises WrongAnswer before anything is timed. A rival's trouble becomes its note."""
+        output, ours = self.first_call(trial.ours, boxes)
+        path = last_path(self.device)
+        try:
+            trial.check(output)
+        except WrongAnswer as error:
+            raise WrongAnswer(f"flashnms is wrong on {title}: {error}") from None
+        kept = (trial.ours.read or array)(output)
+        del output
+        if ours["seconds"] < SLOW_OURS or self.device == "cuda":
+            ours |= self.time(trial.ours, 2.5 * ours["seconds"] * (self.device == "cpu"))
+
+        results = {"flashnms": ours}
+        for name, prepare in trial.rivals.items():
+            try:
+                result = self.slow.get((title, name)) or self.rival(name, prepare(), kept, boxes)
+                if result["seconds"] > 1:  # Several groups share some rows.
+                    self.slow[title, name] = result
+            except Skip as reason:
+                result = {"note": f"skipped: {reason}"}
+            except ImportError as error:
+                result = {"note": f"missing: {error}"}
+            except (MemoryError, torch.OutOfMemoryError):
+                result = {"note": "out of memory"}
+            except Exception as error:
+                message = str(error).strip().partition("\n")[0]
+                result = {"note": f"failed: {type(error).__name__}: {message}"}
+            results[name] = result
+            if self.device == "cuda":
+                torch.cuda.empty_cache()
+        return {"kept": len(kept), "path": path, "results": results}

@@ -1,0 +1,187 @@
+"""Other libraries' NMS, each on one thread. A library is imported only when it is asked for.
+
+A peer gets its input in its own layout and dtype before the clock starts. Separating the classes
+is part of the job, so it is timed.
+"""
+
+import atexit
+import functools
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+from torchvision.ops.boxes import _batched_nms_coordinate_trick, _batched_nms_vanilla
+
+from benchmarks import host_unwrap
+from benchmarks.checks import array
+from benchmarks.measure import Call, Skip
+from benchmarks.workloads import Scene
+
+# A peer with no notion of classes follows torchvision's rule: it shifts the classes apart up to
+# this many boxes, and loops over them above.
+SHIFT_UP_TO = {"cpu": 1_000, "cuda": 25_000}
+
+os.environ.setdefault("RAYON_NUM_THREADS", "1")  # lsnms and powerboxes are written in Rust.
+
+
+def has_classes(scene: Scene) -> bool:
+    return bool((scene[2] != scene[2][:1]).any())
+
+
+def _indices(keep: Any) -> np.ndarray:
+    return np.asarray(keep, dtype=np.int64)
+
+
+def _on_cpu(scene: Scene) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    if scene[0].is_cuda:
+        raise Skip("it runs on the CPU only")
+    return array(scene[0]), array(scene[1]), array(scene[2])
+
+
+def _by_class(
+    nms: Callable[..., Any], boxes: np.ndarray, scores: np.ndarray, idxs: np.ndarray
+) -> Call:
+    def shifted() -> Any:
+        return nms(boxes + idxs.astype(boxes.dtype)[:, None] * (boxes.max() + 1), scores)
+
+    def looped() -> np.ndarray:
+        order = np.argsort(idxs, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(idxs[order])) + 1)
+        keep = np.concatenate([group[nms(boxes[group], scores[group])] for group in groups])
+        return keep[np.argsort(-scores[keep])]
+
+    if (idxs == idxs[0]).all():
+        return Call(lambda: nms(boxes, scores), _indices)
+    return Call(shifted if len(boxes) <= SHIFT_UP_TO["cpu"] else looped, _indices)
+
+
+def _torchvision(scene: Scene, threshold: float) -> Call:
+    if has_classes(scene):
+        return Call(functools.partial(torchvision.ops.batched_nms, *scene, threshold))
+    return Call(functools.partial(torchvision.ops.nms, *scene[:2], threshold))
+
+
+def _loop(scene: Scene, threshold: float) -> Call:
+    return Call(functools.partial(_batched_nms_vanilla, *scene, threshold))
+
+
+def _trick(scene: Scene, threshold: float) -> Call:
+    return Call(functools.partial(_batched_nms_coordinate_trick, *scene, threshold))
+
+
+def _host_unwrap(scene: Scene, threshold: float) -> Call:
+    boxes, scores, idxs = scene
+    if boxes.dtype != torch.float32:
+        raise Skip("it takes float32 boxes only")
+    if isinstance(problem := host_unwrap.library(), str):
+        raise Skip(problem)
+
+    def shifted() -> torch.Tensor:
+        return host_unwrap.nms(boxes + idxs[:, None] * (boxes.max() + 1), scores, threshold)
+
+    def looped() -> torch.Tensor:
+        groups = [torch.where(idxs == label)[0] for label in idxs.unique()]
+        keep = torch.cat([g[host_unwrap.nms(boxes[g], scores[g], threshold)] for g in groups])
+        return keep[scores[keep].argsort(descending=True)]
+
+    if not has_classes(scene):
+        return Call(lambda: host_unwrap.nms(boxes, scores, threshold))
+    return Call(shifted if len(boxes) <= SHIFT_UP_TO["cuda"] else looped)
+
+
+def mmcv(function: str, *arguments: Any, **options: Any) -> Call:
+    import mmcv.ops
+
+    run = functools.partial(getattr(mmcv.ops, function), *arguments, **options)
+    return Call(run, lambda output: array(output[1]))
+
+
+def _mmcv(scene: Scene, threshold: float) -> Call:
+    if has_classes(scene):
+        return mmcv("batched_nms", *scene, {"type": "nms", "iou_threshold": threshold})
+    return mmcv("nms", *scene[:2], threshold)
+
+
+def _lsnms(scene: Scene, threshold: float) -> Call:
+    boxes, scores, idxs = _on_cpu(scene)
+    import lsnms
+
+    labels = idxs if has_classes(scene) else None
+    return Call(lambda: lsnms.nms(boxes, scores, threshold, class_ids=labels), _indices)
+
+
+def _powerboxes(function: str, scene: Scene, threshold: float) -> Call:
+    boxes, scores, idxs = _on_cpu(scene)
+    import powerboxes
+
+    nms = getattr(powerboxes, function)
+    return _by_class(lambda b, s: nms(b, s, threshold, 0.0), boxes, scores.astype(np.float64), idxs)
+
+
+def _opencv(scene: Scene, threshold: float) -> Call:
+    boxes, scores, idxs = _on_cpu(scene)
+    import cv2
+
+    cv2.setNumThreads(1)
+    boxes = boxes.astype(np.float64)
+    boxes[:, 2:] -= boxes[:, :2]
+    if len(boxes) <= SHIFT_UP_TO["cpu"] and has_classes(scene):
+        labels = idxs.astype(np.int32)
+        batched: Any = cv2.dnn.NMSBoxesBatched
+        return Call(lambda: batched(boxes, scores, labels, 0.0, threshold), _indices)
+    return _by_class(lambda b, s: cv2.dnn.NMSBoxes(b, s, 0.0, threshold), boxes, scores, idxs)
+
+
+def _onnxruntime(scene: Scene, threshold: float) -> Call:
+    boxes, scores, idxs = _on_cpu(scene)
+    import onnx.parser
+    import onnxruntime
+
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 17]>
+        nms (float[1, N, 4] boxes, float[1, 1, N] scores) => (int64[K, 3] kept)
+        <int64[1] most = {{{len(boxes)}}}, float[1] threshold = {{{threshold:.9f}}}>
+        {{ kept = NonMaxSuppression(boxes, scores, most, threshold) }}""")
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+
+    def nms(boxes: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        return session.run(None, {"boxes": boxes[None], "scores": scores[None, None]})[0][:, 2]
+
+    return _by_class(nms, boxes.astype(np.float32), scores.astype(np.float32), idxs)
+
+
+@functools.cache
+def ultralytics_nms() -> Callable[..., list[torch.Tensor]]:
+    """Imported offline and with throwaway settings, or it would probe the network."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    os.environ.update(YOLO_OFFLINE="true", YOLO_CONFIG_DIR=folder.name, YOLO_VERBOSE="false")
+    from ultralytics.utils.nms import non_max_suppression
+
+    return non_max_suppression
+
+
+# The first is the headline peer.
+NMS_PEERS: dict[str, Callable[[Scene, float], Call]] = {
+    "torchvision": _torchvision,
+    "tv-loop": _loop,
+    "tv-trick": _trick,
+    "host-unwrap": _host_unwrap,
+    "mmcv": _mmcv,
+    "lsnms": _lsnms,
+    "powerboxes": functools.partial(_powerboxes, "nms"),
+    "pb-rtree": functools.partial(_powerboxes, "rtree_nms"),
+    "opencv": _opencv,
+    "onnxruntime": _onnxruntime,
+}
+PEERS = [*NMS_PEERS, "ultralytics"]
+TREE_PEERS = ("lsnms", "pb-rtree")  # The others test all pairs.
