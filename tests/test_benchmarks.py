@@ -118,7 +118,9 @@ def test_each_variants_check_refuses_a_changed_answer(series, monkeypatch):
 
 @pytest.mark.parametrize("setting", heads.SETTINGS)
 def test_postprocess_is_checked_and_its_peers_do_the_same_job(setting):
-    trial = heads.trial(head(2)[..., :1000].contiguous(), setting)
+    output = head(2)[..., :1000].contiguous()
+    output[:, :4].round_()  # So that the peers' class offsets do not round.
+    trial = heads.trial(output, setting)
     row = Bench(seconds=0.001).row("head", 0, trial)
     assert row["kept"] > 0
     assert [result.get("note") for result in row["results"].values()] == [None] * 4
