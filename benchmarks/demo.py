@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from benchmarks import results, tables
 from benchmarks.groups import REAL, Setup, file_row, load_npz, our_nms
 from benchmarks.measure import Bench
+from flashnms import _native
 
 DRAWN = ("yolox_predict", "yolox_val")
 
@@ -51,7 +52,9 @@ def table(device: str) -> str:
 
 def main(folder: Path = Path("out")) -> None:
     print(f"\nOne CPU thread, IoU 0.5\n\n{table('cpu')}\n")
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and _native.cuda is None:
+        print(f"The GPU is left out: {_native.cuda_absence}")
+    elif torch.cuda.is_available():
         print(f"\n{torch.cuda.get_device_name()}, IoU 0.5\n\n{table('cuda')}\n")
     folder.mkdir(parents=True, exist_ok=True)
     draw(folder / "demo.png")

@@ -158,7 +158,7 @@ def real(setup: Setup) -> Iterator[Row]:
 
 
 def own(setup: Setup) -> Iterator[Row]:
-    return (file_row(setup, path) for path in setup.files)
+    return (replace(file_row(setup, path), name=str(path)) for path in setup.files)
 
 
 def sweep(setup: Setup) -> Iterator[Row]:

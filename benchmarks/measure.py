@@ -131,7 +131,9 @@ class Bench:
                 result = {"note": f"missing: {error}"}
             except (MemoryError, torch.OutOfMemoryError):
                 result = {"note": "out of memory"}
-            except Exception as error:
+            except (KeyboardInterrupt, SystemExit):
+                raise
+            except BaseException as error:  # A panic in a Rust peer is no Exception.
                 message = str(error).strip().partition("\n")[0]
                 result = {"note": f"failed: {type(error).__name__}: {message}"}
             results[name] = result

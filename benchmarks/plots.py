@@ -28,7 +28,7 @@ def _contenders(axes: Axes, rows: list[Record], over: str | None = None, suffix:
             axes.loglog(x, y, style, ms=3, lw=width, color=COLOURS[name], label=name + suffix)
 
 
-def draw(run: Run, folder: Path, others: Sequence[Run] = ()) -> list[Path]:
+def draw(run: Run, folder: Path, others: Sequence[Run] = ()) -> None:
     """``others`` add the peers that were timed in another environment."""
     titles = {
         "time": ("Photo scene, one class", "milliseconds"),
@@ -52,13 +52,12 @@ def draw(run: Run, folder: Path, others: Sequence[Run] = ()) -> list[Path]:
         sizes, colour = [row["boxes"] for row in rows], colormaps["tab20"](place)
         axes["hard"].loglog(sizes, times, "o-", ms=3, color=colour, label=series)
 
-    paths = []
     device = run["hardware"]["gpu"] or f"{run['hardware']['cpu']}, one thread"
     for name, (title, unit) in titles.items():
+        path = folder / f"{name}.png"
+        path.unlink(missing_ok=True)  # An earlier run's plot must not pass for this one's.
         if axes[name].lines:
             axes[name].set(title=f"{title} ({device})", xlabel="boxes", ylabel=unit)
             axes[name].grid(alpha=0.3)
             figures[name].legend(loc="outside right center", frameon=False)
-            paths.append(folder / f"{name}.png")
-            figures[name].savefig(paths[-1], dpi=110)
-    return paths
+            figures[name].savefig(path, dpi=110)

@@ -152,6 +152,7 @@ def test_a_rivals_trouble_is_named():
         "greedy": raising(torch.OutOfMemoryError()),
         "slow": raising(Skip("too slow")),
         "broken": raising(RuntimeError("no kernel\nmore")),
+        "panic": raising(BaseException("at the root")),
         "other": lambda: Call(lambda: torch.tensor([0, 1])),
     }
     trial = Trial(Call(lambda: torch.tensor([0, 1, 2])), lambda answer: None, rivals)
@@ -161,6 +162,7 @@ def test_a_rivals_trouble_is_named():
         "- broken, failed: RuntimeError: no kernel: row",
         "- greedy, out of memory: row",
         "- other, disagrees (on so many boxes): row (1)",
+        "- panic, failed: BaseException: at the root: row",
         "- slow, skipped: too slow: row",
     ]
 
@@ -191,20 +193,21 @@ def test_an_own_file_is_timed_saved_and_reported_again(tmp_path, capsys):
     assert (run["format"], run["device"], run["complete"]) == (1, "cpu", True)
     assert run["versions"]["torch"] == torch.__version__ and run["hardware"]["cores"] >= 1
     (row,) = run["rows"]
-    assert (row["group"], row["name"], row["boxes"]) == ("own", "mine", 200)
+    assert (row["group"], row["name"], row["boxes"]) == ("own", file, 200)
     assert row["kept"] == len(_batched_nms_vanilla(*photo(200, 3), 0.3))
     assert list(row["results"]) == ["flashnms", "tv-loop"]
     assert set(row["results"]["tv-loop"]) == {"seconds", "runs", "peak_bytes"}
     report = (tmp_path / "report.md").read_text()
-    assert "| mine" in report and report in capsys.readouterr().out
+    assert f"| {file}" in report and report in capsys.readouterr().out
     assert main(["--load", str(tmp_path / "results.json"), "--out", str(tmp_path / "again")]) == 0
     assert (tmp_path / "again/report.md").read_text() == report
 
 
 def test_a_wrong_answer_ends_the_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(flashnms, "batched_nms", lambda boxes, scores, *_: scores.argmax()[None])
-    assert main(["--npz", save_scene(tmp_path / "mine.npz"), "--out", str(tmp_path)]) == 1
-    assert "flashnms is wrong on mine" in capsys.readouterr().err
+    file = save_scene(tmp_path / "mine.npz")
+    assert main(["--npz", file, "--out", str(tmp_path)]) == 1
+    assert f"flashnms is wrong on {file}" in capsys.readouterr().err
     assert not (tmp_path / "results.json").exists()
 
 
@@ -212,7 +215,7 @@ def test_a_wrong_answer_ends_the_run(tmp_path, monkeypatch, capsys):
     ("slowdown", "machine", "status"), [(1, 1, 0), (1, 3, 0), (0.5, 1, 0), (1.2, 1, 1), (2, 0.1, 1)]
 )
 def test_compare_judges_by_the_peer(slowdown, machine, status, tmp_path, monkeypatch):
-    monkeypatch.setattr("benchmarks.plots.draw", lambda *_: [])
+    monkeypatch.setattr("benchmarks.plots.draw", lambda *_: None)
     results.save(made_up_run(), old := tmp_path / "old.json")
     results.save(made_up_run(slowdown, machine), new := tmp_path / "new.json")
     assert main(["--load", str(new), "--compare", str(old), "--out", str(tmp_path)]) == status
