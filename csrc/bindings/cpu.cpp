@@ -1,4 +1,5 @@
 // Defines the operators and implements them for CPU tensors.
+#include <pthread.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <exception>
@@ -18,7 +19,11 @@ cpu::Host::Block allocate_block(size_t bytes) {
 
 void release_block(cpu::Host::Block block) { delete static_cast<Tensor*>(block.owner); }
 
-int thread_count() { return int(torch::stable::get_num_threads()); }
+// OpenMP's threads do not survive a fork, and a child that waited for them would hang.
+bool forked = false;
+[[maybe_unused]] const int fork_watch = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+int thread_count() { return forked ? 1 : int(torch::stable::get_num_threads()); }
 
 // An exception would lose its message on the way through torch, so it is carried around.
 void parallel_for(int64_t count, cpu::Host::Task task, void* context) {

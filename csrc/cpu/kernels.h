@@ -1,0 +1,30 @@
+// The core is compiled once for each instruction set. This is what each copy offers.
+#pragma once
+
+#include "core.h"
+
+namespace flashnms::cpu {
+
+// What a call may be forced to do, so that tests reach at small sizes what large inputs reach.
+enum class Path { automatic, scan, tree, threads };
+
+struct Call {
+  const Host& host;
+  Path forced;
+  bool used_tree = false;  // Set atomically, by any thread of the call.
+};
+
+struct Kernels {
+  const char* name;
+  void (*nms)(const Candidates&, const Overlap&, const Keep&, Call&);
+  void (*soft_nms)(const Candidates&, const Decay&, const Keep&, void* scores, Call&);
+  void (*postprocess)(const Head&, const Overlap&, const Detections&, Call&);
+};
+
+// clang-format off
+namespace baseline { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
+// clang-format on
+
+}  // namespace flashnms::cpu

@@ -1,0 +1,166 @@
+// Soft-NMS. Boxes have type T and scores type S.
+#pragma once
+
+#include "classes.h"
+#include "tree.h"
+
+namespace flashnms::cpu::FLASHNMS_ISA {
+
+// The picks of one class. A tree finds the boxes that a pick decays, and a tournament between its
+// leaves finds the next pick.
+template <class T, class S>
+class SoftClass {
+ public:
+  // The boxes are in order of id. Each score is replaced by its final one, or NaN if not picked.
+  static void run(const Box<T>* boxes, S* scores, uint32_t count, const Decay& decay, int64_t limit,
+                  Worker& worker) {
+    Arena& arena = worker.arena;
+    const Arena::Scope scope(arena);
+    arena.reserve(count * (Tree<T>::kBytesPerBox + sizeof(Box<T>) + 3 * sizeof(S) + 12));
+    // In the tree, a box that decays nothing is a point. If every box decays all, each is a square.
+    const bool reaches_all = decay.method == DecayMethod::naive && decay.iou_threshold < 0;
+    Box<T>* places = arena.take<Box<T>>(count);
+    Item* items = arena.take<Item>(count);
+    for (uint32_t i = 0; i < count; ++i) {
+      places[i] = reaches_all ? Box<T>{0, 0, 1, 1} : is_solid(boxes[i]) ? boxes[i] : Box<T>{};
+      items[i] = i;
+    }
+    const bool any_overlap = decay.method == DecayMethod::gaussian || decay.iou_threshold < 0;
+    const UprightRule<T> rule{Metric::iou, any_overlap ? 0 : T(decay.iou_threshold)};
+    Tree<T> tree(places, items, count, rule.reach(), worker);
+    SoftClass game(tree, scores, arena);
+
+    for (uint32_t i = 0; i < count; ++i) scores[i] = kNan<S>;
+    for (int64_t picks = 1; game.winner().index != kNobody; ++picks) {
+      const Entry pick = game.winner();
+      scores[pick.index] = pick.score;
+      // Later picks score no more than this one, unless decay raises a negative score to 0.
+      if (picks >= limit && pick.score > 0) break;
+      tree.remove(pick.slot / kWidth, Mask(1) << pick.slot % kWidth);
+      game.replay(pick.slot / kWidth);
+      const Box<T>& place = places[pick.index];
+      if (!is_solid(place)) continue;
+      tree.search(&place, 1, [&](uint32_t, uint32_t leaf) {
+        bool changed = false;
+        Mask gone = 0, hits = rule.hits(place, tree.leaf(leaf)) & tree.live(leaf);
+        for (; hits; hits &= hits - 1) {
+          const uint32_t slot = leaf * kWidth + first_lane(hits);
+          S& score = game.scores_[slot];
+          changed |= (slot == game.leader(leaf).slot) | (score < 0);
+          score *= S(decay_factor(boxes[pick.index], boxes[tree.member(slot)], decay));
+          gone |= Mask(!(score > S(decay.score_threshold))) << slot % kWidth;
+        }
+        tree.remove(leaf, gone);
+        if (changed) game.replay(leaf);
+      });
+    }
+  }
+
+ private:
+  static constexpr uint32_t kNobody = UINT32_MAX;
+
+  struct Entry {
+    S score;
+    uint32_t index, slot;
+
+    bool beats(const Entry& other) const {
+      return (score > other.score) | ((score == other.score) & (index < other.index));
+    }
+  };
+
+  SoftClass(const Tree<T>& tree, const S* scores, Arena& arena)
+      : tree_(tree),
+        leaves_(tree.leaf_count()),
+        scores_(arena.take<S>(size_t(leaves_) * kWidth)),
+        entries_(arena.take<Entry>(2 * size_t(leaves_))) {
+    for (uint32_t leaf = 0; leaf < leaves_; ++leaf) {
+      for (uint32_t lane = 0; lane < kWidth; ++lane) {
+        scores_[leaf * kWidth + lane] = scores[tree.member(leaf * kWidth + lane)];
+      }
+      entries_[leaves_ + leaf] = best_in(leaf);
+    }
+    for (uint32_t match = leaves_ - 1; match > 0; --match) play(match);
+  }
+
+  const Entry& winner() const { return entries_[1]; }
+  const Entry& leader(uint32_t leaf) const { return entries_[leaves_ + leaf]; }
+
+  Entry best_in(uint32_t leaf) const {
+    Entry best{-kInfinity<S>, kNobody, 0};
+    for (Mask live = tree_.live(leaf); live; live &= live - 1) {
+      const uint32_t slot = leaf * kWidth + first_lane(live);
+      const Entry entry{scores_[slot], tree_.member(slot), slot};
+      if (entry.beats(best)) best = entry;
+    }
+    return best;
+  }
+
+  void play(uint32_t match) {
+    entries_[match] = entries_[2 * match + entries_[2 * match + 1].beats(entries_[2 * match])];
+  }
+
+  void replay(uint32_t leaf) {
+    entries_[leaves_ + leaf] = best_in(leaf);
+    for (uint32_t match = (leaves_ + leaf) / 2; match > 0; match /= 2) {
+      const Entry before = entries_[match];
+      play(match);
+      if (entries_[match].index == before.index && entries_[match].score == before.score) return;
+    }
+  }
+
+  const Tree<T>& tree_;
+  uint32_t leaves_;
+  S* scores_;       // The running score of each slot.
+  Entry* entries_;  // A binary heap's layout: the winner of each match, then each leaf's best.
+};
+
+template <class T, class S>
+void soft_nms_as(const Candidates& in, const Decay& decay, const Keep& keep, S* out,
+                 Worker& worker) {
+  Arena& arena = worker.arena;
+  const Source<Candidates> source{in, 0};
+  arena.reserve(size_t(in.count) *
+                (56 + 5 * sizeof(S) + 2 * sizeof(Box<T>) + Tree<T>::kBytesPerBox) / 8 * 7);
+  Item* items = arena.take<Item>(in.count);
+  S* scores = arena.take<S>(in.count);
+  uint32_t count = 0;
+  for (uint32_t id = 0; id < in.count; ++id) {
+    items[count] = id;
+    scores[count] = load<S>(in.scores, in.score_offset(0, id));
+    count += scores[count] > S(decay.score_threshold);
+  }
+  *keep.counts = 0;
+  if (count == 0) return;
+
+  Item* members = by_class(source, items, count, worker);
+  for_class_runs(members, count, 1 << 10, worker, [&](uint32_t begin, uint32_t end, Worker& own) {
+    const auto place = [=](uint32_t i) { return index_of(members[begin + i]); };
+    const uint32_t size = end - begin;
+    Box<T>* boxes = own.arena.take<Box<T>>(size);
+    S* running = own.arena.take<S>(size);
+    source.fetch_shapes(size, [&](uint32_t i) { return index_of(items[place(i)]); }, boxes);
+    for (uint32_t i = 0; i < size; ++i) running[i] = scores[place(i)];
+    for (uint32_t first = 0, last; first < size; first = last) {
+      last = run_end(members + begin, first, size);
+      if (last - first == 1) continue;
+      SoftClass<T, S>::run(boxes + first, running + first, last - first, decay, keep.limit, own);
+    }
+    for (uint32_t i = 0; i < size; ++i) scores[place(i)] = running[i];
+  });
+
+  uint64_t* keys = arena.take<uint64_t>(count);
+  uint32_t picked = 0;
+  for (uint32_t i = 0; i < count; ++i) {
+    const S score = scores[i];
+    items[picked] = items[i], scores[picked] = score, keys[picked] = score_key(score);
+    picked += score == score;
+  }
+  sort_wide(keys, members, picked, worker);
+  *keep.counts = lesser<int64_t>(picked, keep.limit);
+  for (int64_t row = 0; row < *keep.counts; ++row) {
+    keep.indices[row] = index_of(items[index_of(members[row])]);
+    out[row] = scores[index_of(members[row])];
+  }
+}
+
+}  // namespace flashnms::cpu::FLASHNMS_ISA

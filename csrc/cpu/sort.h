@@ -1,0 +1,139 @@
+// Stable sorting by integer keys. It orders scores, classes and places alike.
+#pragma once
+
+#include "worker.h"
+
+namespace flashnms::cpu::FLASHNMS_ISA {
+
+// A key in the high half, and the index of what it stands for in the low half.
+using Item = uint64_t;
+
+FLASHNMS_INLINE Item make_item(uint32_t key, uint32_t index) { return Item(key) << 32 | index; }
+FLASHNMS_INLINE uint32_t key_of(Item item) { return uint32_t(item >> 32); }
+FLASHNMS_INLINE uint32_t index_of(Item item) { return uint32_t(item); }
+
+// Where the run of equal keys that starts at `begin` ends.
+FLASHNMS_INLINE uint32_t run_end(const Item* items, uint32_t begin, uint32_t count) {
+  uint32_t end = begin + 1;
+  while (end < count && key_of(items[end]) == key_of(items[begin])) ++end;
+  return end;
+}
+
+constexpr uint32_t kFewItems = 128;
+constexpr int kMostDigitBits = 11;
+
+// Counts, for each item, the keys below its own.
+inline void sort_few(Item* items, uint32_t count) {
+  constexpr uint32_t kStep = kLanes<int32_t>;
+  int32_t keys[kFewItems + kStep], places[kFewItems];
+  Item copy[kFewItems];
+  uint8_t equals_placed[kFewItems] = {};
+  for (uint32_t i = 0; i < count; ++i) {
+    copy[i] = items[i];
+    keys[i] = int32_t(key_of(items[i]) ^ 0x80000000u);
+  }
+  write(keys + count, Vector<int32_t>{});
+  for (uint32_t i = 0; i < count; i += kStep) {
+    const Vector<int32_t> own = read_lanes(keys + i);
+    Vector<int32_t> below = {};
+#pragma GCC unroll 4
+    for (uint32_t j = 0; j < count; ++j) below -= own > keys[j];
+    write(places + i, below);
+  }
+  for (uint32_t i = 0; i < count; ++i) items[places[i] + equals_placed[places[i]]++] = copy[i];
+}
+
+// One pass of a radix sort, on the `width` bits of an item from bit `shift` up.
+inline void sort_digit(const Item* from, Item* to, uint32_t count, int shift, int width,
+                       Worker& worker) {
+  const Arena::Scope scope(worker.arena);
+  const uint32_t parts = worker.threads_for_pass(count), digits = 1u << width;
+  uint32_t* table = worker.arena.take_zeros<uint32_t>(size_t(parts) * digits);
+  worker.split(count, parts, [=](uint32_t begin, uint32_t end, uint32_t part) {
+    uint32_t* counts = table + size_t(part) * digits;
+    const Item mask = digits - 1, down = shift;
+#pragma GCC unroll 4
+    for (size_t i = begin; i < end; ++i) ++counts[from[i] >> down & mask];
+  });
+  uint32_t total = 0;
+  const auto place = [&](uint32_t& entry) {
+    const uint32_t size = entry;
+    entry = total;
+    total += size;
+  };
+  if (parts == 1) {
+#pragma GCC unroll 4
+    for (uint32_t digit = 0; digit < digits; ++digit) place(table[digit]);
+  } else {
+    for (uint32_t digit = 0; digit < digits; ++digit) {
+      for (size_t part = 0; part < parts; ++part) place(table[part * digits + digit]);
+    }
+  }
+  worker.split(count, parts, [=](uint32_t begin, uint32_t end, uint32_t part) {
+    uint32_t* next = table + size_t(part) * digits;
+    const Item mask = digits - 1, down = shift;
+#pragma GCC unroll 4
+    for (size_t i = begin; i < end; ++i) {
+      const Item item = from[i];
+      to[next[item >> down & mask]++] = item;
+    }
+  });
+}
+
+// Sorts by key. Only the bits in which keys differ cost time.
+inline void sort_items(Item* items, uint32_t count, Worker& worker) {
+  if (count < 2) return;
+  if (count <= kFewItems) return sort_few(items, count);
+  uint32_t ordered = 1;
+  while (ordered < count && key_of(items[ordered - 1]) <= key_of(items[ordered])) ++ordered;
+  if (ordered == count) return;
+
+  Item differing = 0;
+  for (uint32_t i = 0; i < count; ++i) differing |= items[i] ^ items[0];
+  const int low = 32 + __builtin_ctz(key_of(differing)), span = bit_width(differing) - low;
+  const int most = lesser(kMostDigitBits, bit_width(count));
+  const int passes = (span + most - 1) / most, width = (span + passes - 1) / passes;
+
+  const Arena::Scope scope(worker.arena);
+  Item *from = items, *to = worker.arena.take<Item>(count);
+  for (int pass = 0; pass < passes; ++pass) {
+    sort_digit(from, to, count, low + pass * width, width, worker);
+    Item* const filled = to;
+    to = from;
+    from = filled;
+  }
+  if (from != items) memcpy(items, from, count * sizeof(Item));
+}
+
+// Sorts by key, then index.
+inline void sort_items_fully(Item* items, uint32_t count, Worker& worker) {
+  for (int half = 0; half < 2; ++half) {
+    for (uint32_t i = 0; i < count; ++i) items[i] = items[i] << 32 | items[i] >> 32;
+    sort_items(items, count, worker);
+  }
+}
+
+// Fills `items` with the indices of 64-bit `keys`, sorted. The keys of the items are then equal
+// exactly where the 64-bit keys are.
+inline void sort_wide(const uint64_t* keys, Item* items, uint32_t count, Worker& worker) {
+  uint64_t differing = 0;
+  for (uint32_t i = 0; i < count; ++i) {
+    differing |= keys[i] ^ keys[0];
+    items[i] = make_item(uint32_t(keys[i]), i);
+  }
+  sort_items(items, count, worker);
+  if (differing >> 32 == 0) return;
+  for (uint32_t i = 0; i < count; ++i) {
+    items[i] = make_item(uint32_t(keys[index_of(items[i])] >> 32), index_of(items[i]));
+  }
+  sort_items(items, count, worker);
+  uint64_t previous = 0;
+  for (uint32_t i = 0, distinct = 0; i < count; ++i) {
+    const uint64_t key = keys[index_of(items[i])];
+    distinct += key != previous;
+    previous = key;
+    items[i] = make_item(distinct, index_of(items[i]));
+  }
+}
+
+}  // namespace flashnms::cpu::FLASHNMS_ISA

@@ -1,0 +1,219 @@
+// A bounding tree over boxes, with up to kWidth children to a node and boxes to a leaf. It is
+// built once, and boxes are only ever taken out. A box's slot is leaf * kWidth + lane.
+#pragma once
+
+#include "curve.h"
+#include "rules.h"
+
+namespace flashnms::cpu::FLASHNMS_ISA {
+
+template <class T>
+class Tree {
+ public:
+  static constexpr uint32_t kMostQueries = 64;
+  // What a tree and its building usually take from the arena.
+  static constexpr size_t kBytesPerBox = 24 + 7 * sizeof(T);
+
+  // Holds the boxes that `items` index. There is at least one, and none has a NaN.
+  Tree(const Box<T>* boxes, Item* items, uint32_t count, const Reach<T>& reach, Worker& worker)
+      : reach_(reach) {
+    __atomic_store_n(&worker.call.used_tree, true, __ATOMIC_RELAXED);
+    Arena& arena = worker.arena;
+    Depth* depths = arena.take<Depth>(count);
+    depths[0] = 0;
+    Curve<T>(boxes, worker).arrange(items, depths, count);
+
+    // Leaves are numbered first, then the nodes of each level. The root is a node, and the last.
+    uint32_t* firsts = arena.take<uint32_t>(count / (kLeastFill - 1) + 2 * kMostLevels);
+    uint32_t starts[kMostLevels + 1] = {0, cut(depths, count, firsts)};
+    for (levels_ = 0; levels_ == 0 || starts[levels_ + 1] - starts[levels_] > 1; ++levels_) {
+      const uint32_t begin = starts[levels_], end = starts[levels_ + 1];
+      starts[levels_ + 2] = end + cut(depths, end - begin, firsts + end);
+    }
+    leaf_count_ = starts[1];
+    root_ = starts[levels_ + 1] - 1;
+    links_ = arena.take<Link>(root_ + 1);
+    nodes_ = arena.take<Node>(root_ + 1 - leaf_count_);
+    leaves_ = arena.take<Block<T>>(leaf_count_);
+    members_ = arena.take<uint32_t>(size_t(leaf_count_) * kWidth);
+    memset(nodes_, 0, (root_ + 1 - leaf_count_) * sizeof(Node));
+
+    for (int level = levels_; level >= 0; --level) {
+      const uint32_t below = level ? starts[level] - starts[level - 1] : count;
+      for (uint32_t id = starts[level]; id < starts[level + 1]; ++id) {
+        const uint32_t size = (id + 1 < starts[level + 1] ? firsts[id + 1] : below) - firsts[id];
+        links_[id].live = first_lanes(size);
+        if (level == 0) {
+          fill_leaf(id, boxes, items + firsts[id], size);
+          continue;
+        }
+        firsts[id] += starts[level - 1];
+        for (uint32_t lane = 0; lane < size; ++lane) {
+          links_[firsts[id] + lane].place = (id - leaf_count_) * kWidth + lane;
+        }
+      }
+    }
+    first_children_ = firsts;
+    for (uint32_t id = leaf_count_; id < root_; ++id) bound_node(id);
+  }
+
+  uint32_t leaf_count() const { return leaf_count_; }
+  const Block<T>& leaf(uint32_t leaf) const { return leaves_[leaf]; }
+  Mask live(uint32_t leaf) const { return links_[leaf].live; }
+  bool holds(uint32_t slot) const { return live(slot / kWidth) >> slot % kWidth & 1; }
+  // The index of the box in a slot. The unused slots of a leaf repeat its last box.
+  uint32_t member(uint32_t slot) const { return members_[slot]; }
+
+  // Searches no longer enter a leaf or a node that has been emptied.
+  FLASHNMS_INLINE void remove(uint32_t id, Mask lanes) {
+    while ((links_[id].live &= ~lanes) == 0 && id != root_) {
+      lanes = Mask(1) << links_[id].place % kWidth;
+      id = leaf_count_ + links_[id].place / kWidth;
+    }
+  }
+
+  // Calls `visit(query, leaf)` for every leaf that may hold a box which the query overlaps, in the
+  // order of the queries. They descend together, so that no branch or load waits for the last.
+  template <class Visit>
+  FLASHNMS_INLINE void search(const Box<T>* queries, uint32_t count, Visit visit) {
+    Limits limits[kMostQueries];
+    Frontier top;
+    for (uint32_t query = 0; query < count; ++query) {
+      limits[query] = limits_of(queries[query]);
+      top.ids[query] = root_;
+      top.queries[query] = uint8_t(query);
+    }
+    descend(top, count, levels_, limits, visit);
+  }
+
+ private:
+  static constexpr uint32_t kLeastFill = kWidth / 2;
+  static constexpr int kMostLevels = 12, kKeys = 8;
+
+  // A box has kKeys keys: the low and the negated high ends of its inset sides, then its width and
+  // height, plain and negated. A query can overlap it only if no key is above the query's limit,
+  // so a node needs only the least keys under each child.
+  struct alignas(64) Node {
+    T least[kKeys][kWidth];
+  };
+  struct Limits {
+    T most[kKeys];
+  };
+  struct Link {
+    uint32_t place;  // In the parent: node * kWidth + lane.
+    Mask live;
+  };
+  // Pairs of a query and a node or leaf that it has reached.
+  struct Frontier {
+    static constexpr uint32_t kFull = 256;
+    uint32_t ids[kFull + kWidth];
+    uint8_t queries[kFull + kWidth];
+  };
+
+  // Groups `count` things into runs of kLeastFill to kWidth, ending each at the widest gap. Lists
+  // the first of each run, leaves the runs' own depths in `depths`, and returns their number.
+  static uint32_t cut(Depth* depths, uint32_t count, uint32_t* firsts) {
+    uint32_t runs = 0;
+    for (uint32_t first = 0;;) {
+      depths[runs] = depths[first];
+      firsts[runs++] = first;
+      if (count - first <= kWidth) return runs;
+      uint32_t best = UINT32_MAX;
+      for (uint32_t slack = 0; slack <= kWidth - kLeastFill; ++slack) {
+        best = lesser(best, depths[first + kWidth - slack] * kWidth + slack);
+      }
+      first += kWidth - best % kWidth;
+    }
+  }
+
+  FLASHNMS_INLINE Limits limits_of(const Box<T>& box) const {
+    constexpr T kAny = kInfinity<T>;
+    const T width = box.x2 - box.x1, height = box.y2 - box.y1;
+    if (!(lesser(width, height) > reach_.least_side)) {
+      return {{box.x2, box.y2, -box.x1, -box.y1, kAny, kAny, kAny, kAny}};
+    }
+    const T dx = width * reach_.inset, dy = height * reach_.inset;
+    return {{box.x2 - dx, box.y2 - dy, -(box.x1 + dx), -(box.y1 + dy), width * reach_.most_ratio,
+             height * reach_.most_ratio, -(width * reach_.least_ratio),
+             -(height * reach_.least_ratio)}};
+  }
+
+  void fill_leaf(uint32_t id, const Box<T>* boxes, const Item* items, uint32_t size) {
+    Box<T> gathered[kWidth];
+    for (uint32_t lane = 0; lane < kWidth; ++lane) {
+      const uint32_t index = index_of(items[lesser(lane, size - 1)]);
+      members_[size_t(id) * kWidth + lane] = index;
+      gathered[lane] = boxes[index];
+    }
+    Block<T>& leaf = leaves_[id];
+    for (uint32_t lane = 0; lane < kWidth; ++lane) leaf.set(lane, gathered[lane]);
+
+    Vector<T> least[kKeys];
+    for (uint32_t lane = 0; lane < kWidth; lane += kLanes<T>) {
+      const BoxLanes<T> b = leaf.lanes(lane);
+      const Vector<T> width = b.x2 - b.x1, height = b.y2 - b.y1, zero = {};
+      const auto sized = lesser(width, height) > reach_.least_side;
+      const Vector<T> dx = sized ? width * reach_.inset : zero;
+      const Vector<T> dy = sized ? height * reach_.inset : zero;
+      const Vector<T> keys[kKeys] = {b.x1 + dx, b.y1 + dy, dx - b.x2, dy - b.y2,
+                                     width,     height,    -width,    -height};
+      for (int key = 0; key < kKeys; ++key) {
+        least[key] = lane ? lesser(least[key], keys[key]) : keys[key];
+      }
+    }
+    const uint32_t place = links_[id].place;
+    for (int key = 0; key < kKeys; ++key) {
+      nodes_[place / kWidth].least[key][place % kWidth] = least_lane<T>(least[key]);
+    }
+  }
+
+  void bound_node(uint32_t id) {
+    const uint32_t place = links_[id].place, size = bit_width(links_[id].live);
+    for (int key = 0; key < kKeys; ++key) {
+      const T* keys = nodes_[id - leaf_count_].least[key];
+      T least = keys[0];
+      for (uint32_t lane = 1; lane < size; ++lane) least = lesser(least, keys[lane]);
+      nodes_[place / kWidth].least[key][place % kWidth] = least;
+    }
+  }
+
+  template <class Visit>
+  void descend(const Frontier& from, uint32_t count, int level, const Limits* limits,
+               const Visit& visit) {
+    Frontier next;
+    for (uint32_t at = 0; at < count;) {
+      uint32_t found = 0;
+      for (; at < count && found < Frontier::kFull; ++at) {
+        const uint32_t id = from.ids[at], query = from.queries[at];
+        const Node& node = nodes_[id - leaf_count_];
+        const T* most = limits[query].most;
+        const Mask near = mask_of<T>([&](uint32_t lane) {
+          auto within = read_lanes(node.least[0] + lane) <= most[0];
+          for (int key = 1; key < kKeys; ++key) {
+            within &= read_lanes(node.least[key] + lane) <= most[key];
+          }
+          return within;
+        });
+        memset(next.queries + found, int(query), kWidth);
+        found += list_lanes(near & links_[id].live, first_children_[id], next.ids + found);
+      }
+      if (level > 1) {
+        descend(next, found, level - 1, limits, visit);
+      } else {
+        const Visit local = visit;
+        for (uint32_t i = 0; i < found; ++i) local(next.queries[i], next.ids[i]);
+      }
+    }
+  }
+
+  Reach<T> reach_;
+  int levels_;  // Of nodes.
+  uint32_t leaf_count_, root_;
+  Link* links_;
+  const uint32_t* first_children_;
+  Node* nodes_;
+  Block<T>* leaves_;
+  uint32_t* members_;
+};
+
+}  // namespace flashnms::cpu::FLASHNMS_ISA
