@@ -1,6 +1,6 @@
 """Exact, fast non-maximum suppression for PyTorch."""
 
-from . import _fake  # noqa: F401  (registers the shape functions)
+from . import _fake, _onnx  # noqa: F401  (they register with torch)
 from ._batch import Detections, nms_padded, postprocess, unpad
 from ._greedy import batched_nms, nms
 from ._patch import patch, unpatch

@@ -12,15 +12,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import _devices, _shapes
-from ._native import OPERATORS
+from ._native import OPERATORS, TENSOR_ARGUMENTS
 
 # The operators read every other real dtype in place, and see to quantized tensors themselves.
 _FLOAT8 = frozenset(dtype for name, dtype in vars(torch).items() if name.startswith("float8_"))
-
-_BOXES_AND_SCORES = {0: "boxes", 1: "scores"}
-_TENSOR_ARGUMENTS = {name: {**_BOXES_AND_SCORES, 2: "idxs"} for name in OPERATORS}
-_TENSOR_ARGUMENTS["nms_padded"][7] = "num_valid"
-_TENSOR_ARGUMENTS["postprocess"] = _BOXES_AND_SCORES
 
 
 def call_with_idxs(name: str, boxes: Any, scores: Any, idxs: Any, *options: Any) -> Any:
@@ -42,14 +37,14 @@ def call_with_idxs(name: str, boxes: Any, scores: Any, idxs: Any, *options: Any)
 def call(name: str, *given: Any, move_idxs: bool = False) -> Any:
     """Takes the arguments of the operator `name` in order. NumPy boxes give NumPy results."""
     unreadable = []
-    for position, label in _TENSOR_ARGUMENTS[name].items():
+    for position, label in TENSOR_ARGUMENTS[name].items():
         value = given[position]
         if isinstance(value, Tensor):
             if value.dtype in _FLOAT8:
                 unreadable.append((position, label))
         elif isinstance(value, np.ndarray):
             unreadable.append((position, label))
-        elif value is not None or position in _BOXES_AND_SCORES:
+        elif value is not None or label in ("boxes", "scores"):
             kind = type(value).__name__
             raise TypeError(f"flashnms: {label} must be a tensor or a NumPy array, got {kind}")
     move_idxs = move_idxs and given[2] is not None

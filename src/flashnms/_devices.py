@@ -61,20 +61,9 @@ def require_gpu(index: int) -> None:
 def _without_kernel(name: str, *arguments: Any) -> Any:
     """Runs an operator for tensors that have no native kernel, also from a saved model."""
     _shapes.check(name, arguments)
-    operator = _native.OPERATORS[name]
-    device = arguments[0].device
-    tensors = {}
-    for formal, value in zip(operator._schema.arguments, arguments, strict=False):
-        if isinstance(value, Tensor):
-            tensors[formal.name] = value
-    for label, tensor in tensors.items():
-        if tensor.layout != torch.strided:
-            raise RuntimeError(f"flashnms: {label} must be a dense tensor, got {tensor.layout}")
-        if tensor.device != device:
-            raise RuntimeError(
-                f"flashnms: {label} must be on the device of boxes, {device}, got {tensor.device}"
-            )
-    if any(tensor.is_quantized for tensor in tensors.values()):
+    _shapes.check_placement(name, arguments)
+    operator, device = _native.OPERATORS[name], arguments[0].device
+    if any(isinstance(a, Tensor) and a.is_quantized for a in arguments):
         return operator(
             *(a.dequantize() if isinstance(a, Tensor) and a.is_quantized else a for a in arguments)
         )

@@ -59,9 +59,22 @@ def batched_nms(
         return torch.ops.flashnms.nms(
             boxes, scores, classes, iou_threshold, max_output, score_threshold, code
         )
+    return _by_class(boxes, scores, idxs, iou_threshold, max_output, score_threshold, metric)
+
+
+def _by_class(boxes: Any, scores: Any, idxs: Any, iou_threshold: Any, *options: Any) -> Any:
+    """With no boxes, torchvision's `batched_nms` looks at neither their shape nor the rest."""
     if scores is None or idxs is None or iou_threshold is None:
-        return _without_arguments(boxes, scores, idxs)
-    return _greedy(boxes, scores, idxs, iou_threshold, max_output, score_threshold, metric)
+        if (nothing := _nothing_kept(boxes)) is not None:
+            return nothing
+        name = "scores" if scores is None else "idxs" if idxs is None else "iou_threshold"
+        raise TypeError(f"flashnms: {name} may be None only when there are no boxes")
+    try:
+        return _greedy(boxes, scores, idxs, iou_threshold, *options)
+    except RuntimeError:
+        if (nothing := _nothing_kept(boxes)) is not None:
+            return nothing
+        raise
 
 
 def _greedy(
@@ -84,11 +97,10 @@ def _greedy(
     )
 
 
-def _without_arguments(boxes: Any, scores: Any, idxs: Any) -> Any:
-    """torchvision looks at no other argument when there are no boxes."""
+def _nothing_kept(boxes: Any) -> Any:
+    """The empty result if there are no boxes, else None."""
     if isinstance(boxes, Tensor) and boxes.numel() == 0:
         return torch.empty(0, dtype=torch.int64, device=boxes.device)
     if isinstance(boxes, np.ndarray) and boxes.size == 0:
         return np.empty(0, np.int64)
-    name = "scores" if scores is None else "idxs" if idxs is None else "iou_threshold"
-    raise TypeError(f"flashnms: {name} may be None only when there are no boxes")
+    return None

@@ -70,3 +70,13 @@ OPERATORS = {
         "postprocess",
     )
 }
+
+# For each operator, the positions and names of its tensor arguments.
+TENSOR_ARGUMENTS = {
+    name: {
+        position: argument.name
+        for position, argument in enumerate(operator._schema.arguments)
+        if "Tensor" in str(argument.type)
+    }
+    for name, operator in OPERATORS.items()
+}

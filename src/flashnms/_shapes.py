@@ -1,4 +1,4 @@
-"""The operators' shape checks, for tensors that the native code does not see first.
+"""The operators' shape and device checks, for tensors that the native code does not see first.
 
 Those are fake and meta tensors, and arguments that would have to be copied. Sizes may be symbolic.
 """
@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+
+from ._native import TENSOR_ARGUMENTS
 
 Shape = Sequence[Any]
 
@@ -67,3 +69,17 @@ def check(name: str, arguments: Sequence[Any]) -> None:
         one_image_in_a_list = boxes.ndim == 2 and num_valid.ndim == 1
         expected = [1] if one_image_in_a_list else boxes.shape[:-2]
         _require_beside("num_valid", num_valid, expected, boxes)
+
+
+def check_placement(name: str, arguments: Sequence[Any]) -> None:
+    """Checks that the operator's tensors are dense and on one device."""
+    device = arguments[0].device
+    for position, label in TENSOR_ARGUMENTS[name].items():
+        if (tensor := arguments[position]) is None:
+            continue
+        if tensor.layout != torch.strided:
+            raise RuntimeError(f"flashnms: {label} must be a dense tensor, got {tensor.layout}")
+        if tensor.device != device:
+            raise RuntimeError(
+                f"flashnms: {label} must be on the device of boxes, {device}, got {tensor.device}"
+            )

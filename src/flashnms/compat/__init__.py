@@ -1,0 +1,1 @@
+"""Other libraries' NMS functions, with their names, arguments and results."""

@@ -1,0 +1,82 @@
+"""Runs flashnms on one backend, taking and returning CPU tensors, and compares it with the oracle."""
+
+import contextlib
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+import flashnms
+import reference
+
+
+def moved(tensor, device):
+    """The tensor on a device with its strides and storage offset, which `to` would lose."""
+    if tensor.device.type == device or tensor.is_quantized or tensor.numel() == 0:
+        return tensor.to(device)
+    storage = tensor.untyped_storage().to(device=torch.device(device, 0))
+    result = torch.empty(0, dtype=tensor.dtype, device=device)
+    result.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return result.requires_grad_(tensor.requires_grad)
+
+
+def assert_same(actual, expected, rtol=0):
+    """Equal shapes, dtypes and values, for a result or a tuple of them. `rtol` is for floats."""
+    if isinstance(expected, tuple):
+        for one, other in zip(actual, expected, strict=True):
+            assert_same(one, other, rtol)
+        return
+    actual, expected = (torch.as_tensor(each).cpu() for each in (actual, expected))
+    rtol = rtol if expected.is_floating_point() else 0
+    torch.testing.assert_close(actual, expected, rtol=rtol, atol=0, equal_nan=True)
+
+
+class Backend:
+    """Also offers each public function: `backend.nms(boxes, scores, 0.5)`."""
+
+    def __init__(self, name):
+        self.name = name
+        self.device = "cuda" if name == "cuda" else "cpu"
+        self.cuda_rounding = name != "cpu"
+
+    def active(self):
+        """Within this context, operators on tensors of `self.device` run on the backend."""
+        if self.name != "emulator":
+            return contextlib.nullcontext()
+        import emulator
+
+        return emulator.redirect()
+
+    def move(self, values):
+        return tree_map_only(torch.Tensor, lambda tensor: moved(tensor, self.device), values)
+
+    def run(self, function, *arguments, **named):
+        arguments, named = self.move((arguments, named))
+        with self.active():
+            result = function(*arguments, **named)
+        return tree_map_only(torch.Tensor, self._fetched, result)
+
+    def _fetched(self, tensor):
+        assert tensor.device.type == self.device
+        return tensor.cpu()
+
+    def __getattr__(self, name):
+        function = getattr(flashnms, name)
+        return lambda *arguments, **named: self.run(function, *arguments, **named)
+
+    def check(self, name, *arguments, **named):
+        """Asserts that the function `name` gives the oracle's answer, and returns it."""
+        actual = getattr(self, name)(*arguments, **named)
+        expected = getattr(reference, name)(*arguments, **named, cuda=self.cuda_rounding)
+        assert_same(actual, expected, _tolerance(name, expected, named))
+        return actual
+
+
+def _tolerance(name, expected, named):
+    """Zero, except where the order of a sum or a math library decides the last bits."""
+    inexact = name == "soft_nms" or named.get("mode") == "weighted" or named.get("sigmoid")
+    if not inexact:
+        return 0
+    if name == "soft_nms" and expected[1].dtype == np.float32:
+        return 0
+    return 1e-6 if any(each.dtype == np.float32 for each in expected) else 1e-11

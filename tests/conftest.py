@@ -1,0 +1,54 @@
+"""The `backend` fixture runs a test on the CPU path, on the emulator, and on a GPU if there is one.
+
+Select one with `-m cpu`, `-m emulator` or `-m cuda`.
+"""
+
+import os
+import tempfile
+
+import pytest
+import torch
+
+from backends import Backend
+
+# ultralytics otherwise probes the network, sends analytics and writes to the home folder.
+_ultralytics_folder = tempfile.TemporaryDirectory(prefix="flashnms-ultralytics-")
+os.environ.update(YOLO_OFFLINE="true", YOLO_CONFIG_DIR=_ultralytics_folder.name)
+
+BACKENDS = {
+    "cpu": "runs the CPU path",
+    "emulator": "runs the CUDA code on the emulator",
+    "cuda": "needs a GPU",
+}
+
+
+def _marked(*names):
+    return [pytest.param(name, marks=getattr(pytest.mark, name)) for name in names]
+
+
+def pytest_configure(config):
+    for name, meaning in BACKENDS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", _marked("cpu", "cuda"), indirect=True)
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", _marked("cpu", "cuda"), indirect=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture
+def backend(request):
+    return Backend(request.param)
+
+
+@pytest.fixture
+def device(request):
+    """For what the emulator cannot stand in for: compilers, processes and other libraries."""
+    return request.param

@@ -1,0 +1,88 @@
+"""Inputs that several test files share."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.workloads import photo
+
+ROOT = Path(__file__).parent.parent
+NAN, INF = float("nan"), float("inf")
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+INTEGERS += [torch.uint16, torch.uint32, torch.uint64]
+
+
+def real(name):
+    with np.load(ROOT / "benchmarks" / "real" / f"{name}.npz") as arrays:
+        return tuple(torch.from_numpy(arrays[key]) for key in ("boxes", "scores", "idxs"))
+
+
+def lattice(n, classes=3, seed=0):
+    """Small whole numbers, exact in every dtype, with many equal scores and equal IoUs."""
+    rng = np.random.default_rng(seed)
+    corner = rng.integers(0, min(4 + int(np.sqrt(n)), 100), (n, 2))
+    boxes = np.concatenate([corner, corner + rng.integers(1, 11, (n, 2))], axis=1)
+    scores, idxs = rng.integers(0, 40, n), rng.integers(0, classes, n)
+    return torch.from_numpy(boxes).float(), torch.from_numpy(scores).float(), torch.from_numpy(idxs)
+
+
+def spoiled(scene, seed=0):
+    """The scene with odd values in a fifth of its boxes and in some of its scores."""
+    rng = np.random.default_rng(seed)
+    boxes, scores, idxs = (each.numpy().copy() for each in scene)
+    for row in np.flatnonzero(rng.random(len(boxes)) < 0.2):
+        box = boxes[row]
+        match rng.integers(5):
+            case 0:
+                box[rng.integers(4)] = rng.choice([NAN, INF, -INF])
+            case 1:
+                box[:] = box[[2, 1, 0, 3]]
+            case 2:
+                box[:] = box[[2, 3, 0, 1]]
+            case 3:
+                box[2] = box[0]
+            case 4:
+                box[:] = [-INF, -INF, INF, INF]
+    odd = rng.random(len(scores)) < 0.1
+    scores[odd] = rng.choice([NAN, INF, -INF, 0.0, -0.0, -1.0], odd.sum())
+    return torch.from_numpy(boxes), torch.from_numpy(scores), torch.from_numpy(idxs)
+
+
+def turned(boxes, seed=0):
+    """xyxy boxes as rotated ones, at random angles."""
+    angles = np.random.default_rng(seed).uniform(-7, 7, (len(boxes), 1))
+    corner, opposite = boxes[:, :2], boxes[:, 2:]
+    return torch.cat([(corner + opposite) / 2, opposite - corner, boxes.new_tensor(angles)], 1)
+
+
+def small_head(images=3, anchors=200, classes=5, seed=0):
+    """xyxy boxes [B, A, 4] and scores [B, A, C] in steps of 1/64, so that many tie."""
+    rng = np.random.default_rng(seed)
+    boxes = photo(images * anchors, seed=seed)[0][: images * anchors].reshape(images, anchors, 4)
+    scores = np.round(rng.random((images, anchors, classes)) ** 3 * 64) / 64
+    return boxes, torch.from_numpy(scores).float()
+
+
+def _as_head(boxes, scores, idxs):
+    return boxes[None], scores[None, :, None]
+
+
+def _as_rotated(boxes):
+    return torch.cat([boxes, boxes[:, :1]], 1)
+
+
+# Each public function that takes boxes, as (boxes, scores, idxs) -> its leading arguments.
+# They keep the dtypes of what they are given.
+ARGUMENTS = {
+    "nms": lambda boxes, scores, idxs: (boxes, scores, 0.4),
+    "batched_nms": lambda boxes, scores, idxs: (boxes, scores, idxs, 0.4),
+    "nms_padded": lambda boxes, scores, idxs: (boxes, scores, 0.4, 50, idxs),
+    "nms_assign": lambda boxes, scores, idxs: (boxes, scores, 0.4, idxs),
+    "nms_merge": lambda boxes, scores, idxs: (boxes, scores, 0.4, idxs),
+    "soft_nms": lambda boxes, scores, idxs: (boxes, scores, 0.4, idxs, "linear"),
+    "nms_rotated": lambda boxes, scores, idxs: (_as_rotated(boxes), scores, 0.4123, idxs),
+    "postprocess": lambda *scene: (*_as_head(*scene), 0.4, 0.25, 50),
+}
