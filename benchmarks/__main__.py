@@ -28,7 +28,7 @@ def parser() -> argparse.ArgumentParser:
     add("--peers", nargs="*", choices=PEERS, default=PEERS, metavar="PEER", help=", ".join(PEERS))
     add("--npz", nargs="+", type=Path, default=[], metavar="FILE", help="time your own candidates")
     add("--quick", action="store_true", help=f"short timings of {', '.join(QUICK_GROUPS)}")
-    add("--all-pairs-limit", type=int, metavar="BOXES", help="the most for a quadratic peer")
+    add("--peer-limit", type=int, metavar="BOXES", help="the most that a peer is given")
     add("--out", type=Path, default=Path("out/bench"), metavar="DIR", help="default: %(default)s")
     add("--load", type=Path, metavar="RUN.json", help="report a saved run, and time nothing")
     add("--compare", type=Path, metavar="OLD.json", help="fail on a slowdown relative to the peer")
@@ -45,10 +45,10 @@ def plan(options: argparse.Namespace) -> list[tuple[str, Row]]:
     usual = QUICK_GROUPS if options.quick else [g for g in GROUPS if not cuda or g != "threads"]
     chosen = {"own", *(options.groups or (() if options.npz else usual))}
     setup = Setup(options.device, options.quick, files=options.npz)
-    if options.all_pairs_limit is not None:
-        setup.all_pairs_limit = options.all_pairs_limit
+    if options.peer_limit is not None:
+        setup.peer_limit = options.peer_limit
     elif options.quick and not cuda:
-        setup.all_pairs_limit = 30_000
+        setup.peer_limit = 30_000
     return [(name, row) for name, rows in GROUPS.items() if name in chosen for row in rows(setup)]
 
 

@@ -19,14 +19,13 @@ from benchmarks.workloads import LARGE, SCENES, SUITE, Scene, head
 
 IOU = 0.5
 REAL = sorted((Path(__file__).parent / "real").glob("*.npz"))
-TREE_LIMIT = 1_000_000
 
 
 @dataclass
 class Setup:
     device: str = "cpu"
     quick: bool = False
-    all_pairs_limit: int = 100_000
+    peer_limit: int = 100_000
     files: Sequence[Path] = ()
 
 
@@ -74,9 +73,9 @@ def our_nms(scene: Scene, threshold: float = IOU, **options: Any) -> Call:
     return Call(partial(flashnms.nms, *scene[:2], threshold, **options))
 
 
-def _nms(setup: Setup, scene: Scene, threshold: float = IOU) -> Trial:
+def _nms(setup: Setup, scene: Scene, threshold: float = IOU, tree_limit: int = 0) -> Trial:
     def peer(name: str) -> Call:
-        limit = TREE_LIMIT if name in peers.TREE_PEERS else setup.all_pairs_limit
+        limit = max(setup.peer_limit, tree_limit if name in peers.TREE_PEERS else 0)
         if len(scene[0]) > limit:
             raise Skip(f"too slow above {limit:,} boxes")
         return peers.NMS_PEERS[name](scene, threshold)
@@ -88,8 +87,8 @@ def _nms(setup: Setup, scene: Scene, threshold: float = IOU) -> Trial:
     return Trial(our_nms(scene, threshold), check, {name: partial(peer, name) for name in names})
 
 
-def _large(setup: Setup, scene: Scene) -> Trial:
-    trial = _nms(setup, scene)
+def _large(setup: Setup, scene: Scene, tree_limit: int = 0) -> Trial:
+    trial = _nms(setup, scene, IOU, tree_limit)
     trial.rivals["sort"] = lambda: Call(partial(torch.sort, scene[1], descending=True), None)
     return trial
 
@@ -169,7 +168,9 @@ def large(setup: Setup) -> Iterator[Row]:
     rows = [("aerial", 100_000, 1), ("aerial", 1_000_000, 1)]
     if not setup.quick:
         rows += [("aerial", 1_000, 1), ("aerial", 10_000, 1), *LARGE]
-    yield from (_row(setup, *row, _large) for row in sorted(set(rows)) if row[0] == "aerial")
+    # The R-trees go further on aerial alone: lsnms is quadratic on chain, and overflows its stack.
+    with_trees = partial(_large, tree_limit=1_000_000)
+    yield from (_row(setup, *row, with_trees) for row in sorted(set(rows)) if row[0] == "aerial")
     for scene, n, classes in (row for row in rows if row[0] != "aerial"):
         yield _row(setup, scene, n // 10, classes, _alone)
         yield _row(setup, scene, n, classes, _large)

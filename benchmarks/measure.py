@@ -16,7 +16,7 @@ from benchmarks.checks import WrongAnswer, array
 from flashnms import _native
 
 MEMORY_FROM = 100_000  # Boxes. Below that, whole pages are too coarse a measure.
-SLOW_PEER, SLOW_OURS = 0.3, 2.0  # Seconds from which the checked call's time is the result.
+SLOW_PEER, SLOW_OURS = 0.3, 2.0  # Seconds from which a call runs only once, or twice.
 
 
 class Skip(Exception):
@@ -80,7 +80,7 @@ class Bench:
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    def first_call(self, call: Call, boxes: int = 0) -> tuple[Any, dict[str, Any]]:
+    def once(self, call: Call, boxes: int = 0) -> tuple[Any, dict[str, Any]]:
         torch.set_num_threads(call.threads)
         peak = watch_memory(self.device) if boxes >= MEMORY_FROM else lambda: None
         start = self.clock()
@@ -97,7 +97,7 @@ class Bench:
         return {"seconds": timing.median, "runs": len(timing.times) * timing.number_per_run}
 
     def rival(self, name: str, call: Call, kept: np.ndarray, boxes: int) -> dict[str, Any]:
-        output, result = self.first_call(call, boxes)
+        output, result = self.once(call, boxes)
         if call.read and (differing := len(np.setxor1d(call.read(output), kept))):
             result["note"] = f"disagrees on {differing:,} of {len(kept):,} kept"
         # A peer's very first call may pay for lazy set-up, so it never stands as its time.
@@ -108,7 +108,7 @@ class Bench:
 
     def row(self, title: str, boxes: int, trial: Trial) -> dict[str, Any]:
         """Raises WrongAnswer before anything is timed. A rival's trouble becomes its note."""
-        output, ours = self.first_call(trial.ours, boxes)
+        output, ours = self.once(trial.ours, boxes)
         path = last_path(self.device)
         try:
             trial.check(output)
@@ -118,6 +118,9 @@ class Bench:
         del output
         if ours["seconds"] < SLOW_OURS or self.device == "cuda":
             ours |= self.time(trial.ours, 2.5 * ours["seconds"] * (self.device == "cpu"))
+        else:
+            again = self.once(trial.ours)[1]["seconds"]
+            ours |= {"seconds": min(ours["seconds"], again), "runs": 2}
 
         results = {"flashnms": ours}
         for name, prepare in trial.rivals.items():
