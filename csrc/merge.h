@@ -20,10 +20,12 @@ struct Merge {
   // Weighted sums are of offsets from the kept box, so a box that stands alone comes back exactly.
   template <class T>
   FLASHNMS_INLINE void add(const Box<T>& kept, const Box<T>& box, double score, MergeMode mode) {
-    if (mode == MergeMode::enclosing) return join({box.x1, box.y1, box.x2, box.y2, 0}, mode);
-    join({score * (double(box.x1) - kept.x1), score * (double(box.y1) - kept.y1),
-          score * (double(box.x2) - kept.x2), score * (double(box.y2) - kept.y2), score},
-         mode);
+    Merge member = {box.x1, box.y1, box.x2, box.y2, 0};
+    if (mode == MergeMode::weighted) {
+      member = {score * (member.x1 - kept.x1), score * (member.y1 - kept.y1),
+                score * (member.x2 - kept.x2), score * (member.y2 - kept.y2), score};
+    }
+    join(member, mode);
   }
 
   FLASHNMS_INLINE void join(const Merge& other, MergeMode mode) {

@@ -1,0 +1,175 @@
+// Implements the operators for CUDA tensors. The tests' emulator compiles this same file.
+#include <torch/csrc/stable/accelerator.h>
+
+#include <string_view>
+#include <utility>
+
+#include "../cuda/core.h"
+#include "../cuda/tuning.h"
+#include "operators.h"
+
+#define FLASHNMS_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace flashnms::bindings {
+namespace {
+
+#ifdef FLASHNMS_EMULATED
+using DeviceGuard = emulator::DeviceGuard;
+#else
+using DeviceGuard = torch::stable::accelerator::DeviceGuard;
+#endif
+
+// Tensors made during a call are freed when it returns, perhaps before the kernels have run. That
+// is safe, because torch's allocator reuses their memory only on the same stream.
+class CudaBackend {
+ public:
+  explicit CudaBackend(Device device) : device_(device), guard_(device.index) {
+    // This library has a CUDA runtime of its own, and torch may set its device lazily.
+    gpu::check(cudaSetDevice(device.index), "select the device");
+    void* stream;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.index, &stream));
+    stream_ = static_cast<cudaStream_t>(stream);
+  }
+
+  // torchvision's CUDA kernel rounds the threshold to float32.
+  static double single_threshold(double threshold) { return float(threshold); }
+
+  void nms(const Candidates& in, const Overlap& overlap, const Keep& keep) {
+    run([&](gpu::Context& context) { gpu::nms(in, overlap, keep, context); });
+  }
+  void merge(const Candidates& in, const Keep& keep, MergeMode mode, void* boxes) {
+    run([&](gpu::Context& context) { gpu::merge(in, keep, mode, boxes, context); });
+  }
+  void soft_nms(const Candidates& in, const Decay& decay, const Keep& keep, void* scores) {
+    run([&](gpu::Context& context) { gpu::soft_nms(in, decay, keep, scores, context); });
+  }
+  void postprocess(const Head& head, const Overlap& overlap, const Detections& out) {
+    run([&](gpu::Context& context) { gpu::postprocess(head, overlap, out, context); });
+  }
+  void fill(void* data, int byte, int64_t bytes) {
+    gpu::check(cudaMemsetAsync(data, byte, size_t(bytes), stream_), "fill an output");
+  }
+
+  int64_t* counter() {
+    counter_ = allocate(device_, Element::index, {1});
+    return pointer(*counter_);
+  }
+
+  int64_t kept() const {
+    cudaStreamCaptureStatus capture;
+    gpu::check(cudaStreamIsCapturing(stream_, &capture), "query the stream");
+    if (capture != cudaStreamCaptureStatusNone) {
+      fail(
+          "a result whose length depends on the data cannot be captured in a CUDA graph; use "
+          "nms_padded or postprocess");
+    }
+    int64_t count;
+    gpu::check(
+        cudaMemcpyAsync(&count, pointer(*counter_), sizeof(count), cudaMemcpyDeviceToHost, stream_),
+        "read the number kept");
+    gpu::check(cudaStreamSynchronize(stream_), "run the kernels");
+    return count;
+  }
+
+ private:
+  template <class Work>
+  void run(Work work) {
+    gpu::Context measuring;
+    work(measuring);
+    const size_t bytes = measuring.used();
+    std::optional<Tensor> workspace;
+    if (bytes) workspace = allocate(device_, Element::byte, {int64_t(bytes)});
+    gpu::Context context(bytes ? pointer<void>(*workspace) : nullptr, bytes, stream_);
+    work(context);
+  }
+
+  Device device_;
+  DeviceGuard guard_;
+  cudaStream_t stream_;
+  std::optional<Tensor> counter_;
+};
+
+std::string cuda_version(int number) {
+  return std::to_string(number / 1000) + "." + std::to_string(number % 1000 / 10);
+}
+
+std::string problem_on(int device) {
+  int driver = 0, cooperative = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    return "flashnms was built with CUDA " + cuda_version(CUDART_VERSION) + ", but " +
+           (driver ? "the driver supports only CUDA " + cuda_version(driver)
+                   : "no NVIDIA driver was found") +
+           ". Update the driver, or reinstall flashnms with CUDA_HOME set to an older toolkit.";
+  }
+  const DeviceGuard guard(device);
+  cudaError_t status = cudaSetDevice(device);
+  if (status == cudaSuccess) status = gpu::probe();
+  if (status == cudaSuccess) {
+    status = cudaDeviceGetAttribute(&cooperative, cudaDevAttrCooperativeLaunch, device);
+  }
+  if (status != cudaSuccess) {
+    cudaGetLastError();
+    return std::string("flashnms was built for " FLASHNMS_ARCHITECTURES ", and CUDA says: ") +
+           cudaGetErrorString(status) +
+           ". Reinstall it with TORCH_CUDA_ARCH_LIST set to this GPU's compute capability.";
+  }
+  return cooperative ? "" : "flashnms needs cooperative launches, which this GPU does not offer.";
+}
+
+}  // namespace
+
+#ifdef FLASHNMS_EMULATED
+STABLE_TORCH_LIBRARY(flashnms_emulator, library) { define_operators(library); }
+STABLE_TORCH_LIBRARY_IMPL(flashnms_emulator, CPU, library) {
+  Operators<CudaBackend>::implement(library);
+}
+#else
+STABLE_TORCH_LIBRARY_IMPL(flashnms, CUDA, library) { Operators<CudaBackend>::implement(library); }
+#endif
+
+// These are private to the Python package, its tests and its benchmarks.
+
+FLASHNMS_EXPORT const char* flashnms_cuda_architectures() { return FLASHNMS_ARCHITECTURES; }
+
+FLASHNMS_EXPORT const char* flashnms_cuda_last_path() {
+  constexpr const char* kNames[] = {"none", "block", "dense", "waves"};
+  return kNames[int(gpu::last_path)];
+}
+
+// Null if the kernels can run on this device, and otherwise the cause and the remedy.
+FLASHNMS_EXPORT const char* flashnms_cuda_problem(int device) {
+  thread_local std::string problem;
+  try {
+    problem = problem_on(device);
+  } catch (const std::exception& error) {
+    problem = error.what();
+  }
+  return problem.empty() ? nullptr : problem.c_str();
+}
+
+// Sets a field of gpu::Tuning and returns its old value, or -1 if the name or value is not allowed.
+FLASHNMS_EXPORT int64_t flashnms_cuda_tune(const char* name, int64_t value) {
+  struct Field {
+    std::string_view name;
+    int64_t& value;
+    int64_t least, most;
+  };
+  gpu::Tuning& tuning = gpu::tuning;
+  const Field fields[] = {{"path", tuning.path, 0, int64_t(gpu::Path::waves)},
+                          {"block_boxes", tuning.block_boxes, 0, INT32_MAX},
+                          {"block_output", tuning.block_output, 0, INT32_MAX},
+                          {"block_scan", tuning.block_scan, 0, INT32_MAX},
+                          {"dense_boxes", tuning.dense_boxes, 0, gpu::kMaskBoxes},
+                          {"wave_mask", tuning.wave_mask, 1, gpu::kMaskBoxes},
+                          {"wave_boxes", tuning.wave_boxes, 1, INT32_MAX},
+                          {"sort_chunk", tuning.sort_chunk, 1, gpu::kSortChunk}};
+  for (const Field& field : fields) {
+    if (field.name != name || value < field.least || value > field.most) continue;
+    if (&field.value == &tuning.sort_chunk && (value & (value - 1))) break;
+    return std::exchange(field.value, value);
+  }
+  return -1;
+}
+
+}  // namespace flashnms::bindings

@@ -1,0 +1,29 @@
+// The CUDA core: raw pointers, a workspace and a stream. It knows nothing of torch.
+//
+// Call a function twice: with a default Context, which only measures the workspace, and then with
+// one that has it. The work is queued on the stream of the current device; nothing here waits for
+// it or reads from the device. A CUDA error is thrown as std::runtime_error.
+#pragma once
+
+#include "../decay.h"
+#include "../merge.h"
+#include "../problem.h"
+#include "context.h"
+
+namespace flashnms::gpu {
+
+void nms(const Candidates& in, const Overlap& overlap, const Keep& keep, Context& context);
+
+// After nms() with keep.keepers: writes one box for each kept one, in the boxes' arithmetic type.
+void merge(const Candidates& in, const Keep& keep, MergeMode mode, void* boxes, Context& context);
+
+// One image. Writes the decayed score of each kept box, in the scores' arithmetic type.
+void soft_nms(const Candidates& in, const Decay& decay, const Keep& keep, void* scores,
+              Context& context);
+
+void postprocess(const Head& head, const Overlap& overlap, const Detections& out, Context& context);
+
+// cudaSuccess if this build's kernels can run on the current device.
+cudaError_t probe();
+
+}  // namespace flashnms::gpu

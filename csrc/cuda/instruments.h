@@ -1,0 +1,12 @@
+// Where the tests' emulator counts and poisons. Its stand-in for cuda_runtime.h defines these; in a
+// real build they vanish.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#ifndef FLASHNMS_EMULATED
+#define FLASHNMS_ON_PAIR_TEST()
+#define FLASHNMS_ON_WORKSPACE(data, bytes)
+#define FLASHNMS_ON_ARRAY(data, bytes)
+#define FLASHNMS_RED_ZONE 0
+#endif

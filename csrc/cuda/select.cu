@@ -1,0 +1,265 @@
+// One pass over the scores appends the candidates that pass. With a top_k, an image's list has room
+// for only about twice that. If it overflows, a radix select narrows down the cut, a byte for each
+// pass over that image's scores, until what lies above the cut fits; then it is collected again.
+#include "select.cuh"
+#include "tuning.h"
+
+namespace flashnms::gpu {
+namespace {
+
+constexpr uint32_t kBins = 256;
+
+// The cut lies among the entries from `low` to `high`, which share their leading bytes.
+template <class E>
+struct Cut {
+  enum Stage : uint32_t { kFits, kNarrowing, kFound };
+  E low, high;
+  uint32_t better;  // Entries before `low`.
+  Stage stage;
+  uint32_t bins[kBins];
+};
+
+template <class E>
+struct SelectJob {
+  Head head;  // With `wanted` on the device.
+  Lists lists;
+  uint32_t lanes;       // That share an anchor.
+  Cut<E>* cuts;         // [image]; null if no list can overflow.
+  uint32_t* narrowing;  // [byte]: whether any image needs this byte looked at.
+};
+
+// Scores of a type other than the three single ones go through the kernel for f64.
+template <Dtype kDtype>
+class Select {
+ public:
+  using E = Entry<kDtype == Dtype::f64 ? 2 : 1>;
+  static constexpr uint32_t kBytes = 4 * E::kWords;
+
+  FLASHNMS_DEVICE explicit Select(const SelectJob<E>& job)
+      : job_(job),
+        head_(job.head),
+        slices_(uint32_t(ceil_div(job.head.anchors, kBlock / job.lanes))) {}
+
+  FLASHNMS_DEVICE void run() const {
+    grid_fill(job_.lists.lengths, uint32_t(head_.images), 0);
+    if (job_.cuts) grid_fill(job_.narrowing, kBytes + 1, 0);
+    grid_barrier();
+    collect(false);
+    if (!job_.cuts) return;
+    grid_barrier();
+    for_own_images([&](int64_t image) { open_cut(image); });
+    grid_barrier();
+    uint32_t byte = 0;
+    for (; job_.narrowing[byte]; ++byte) {
+      count_bytes(byte);
+      grid_barrier();
+      for_own_images([&](int64_t image) { narrow(image, byte); });
+      grid_barrier();
+    }
+    if (byte) collect(true);
+  }
+
+ private:
+  // A warp for each image.
+  template <class Work>
+  FLASHNMS_DEVICE void for_own_images(Work work) const {
+    for (int64_t image = grid_thread() / 32; image < head_.images; image += grid_threads() / 32) {
+      work(image);
+    }
+  }
+
+  // A block for each slice of an image's anchors.
+  template <class Work>
+  FLASHNMS_DEVICE void for_own_slices(Work work) const {
+    for (uint32_t item = blockIdx.x; item < head_.images * slices_; item += gridDim.x) {
+      work(item / slices_, item % slices_);
+    }
+  }
+
+  FLASHNMS_DEVICE bool wanted(uint32_t cls) const {
+    return !head_.wanted || (head_.wanted[cls / 32] >> cls % 32 & 1);
+  }
+
+  // The block calls take(entry) for each candidate of a slice.
+  template <class Take>
+  FLASHNMS_DEVICE void scan(int64_t image, uint32_t slice, Take take) const {
+    constexpr int kInFlight = 8;
+    const uint32_t lanes = job_.lanes, classes = uint32_t(head_.classes);
+    const uint32_t anchor = slice * (kBlock / lanes) + threadIdx.x / lanes;
+    const uint32_t first_id = anchor * classes;
+    View scores = head_.scores;
+    if (kDtype != Dtype::f64) scores.dtype = kDtype;
+    using Key = std::conditional_t<kDtype == Dtype::f64, uint64_t, uint32_t>;
+
+    E best = E::last();
+    for (uint32_t first = threadIdx.x % lanes; first < classes && anchor < head_.anchors;
+         first += kInFlight * lanes) {
+      Key keys[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const uint32_t cls = lesser(first + i * lanes, classes - 1);
+        keys[i] = Key(score_key(scores, head_.score_offset(image, anchor, cls)));
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const uint32_t cls = first + i * lanes;
+        if (cls >= classes || !head_.passing.holds(keys[i])) continue;
+        const E entry = E::of(keys[i], first_id + cls);
+        if (!head_.multi_label) {
+          if (entry < best) best = entry;
+        } else if (wanted(cls)) {
+          take(entry);
+        }
+      }
+    }
+    if (head_.multi_label) return;
+    best = best.best_of_lanes(lanes);
+    if (threadIdx.x % lanes == 0 && best < E::last() && wanted(best.id() - first_id)) take(best);
+  }
+
+  FLASHNMS_DEVICE void collect(bool again) const {
+    for_own_slices([&](int64_t image, uint32_t slice) {
+      if (again && job_.cuts[image].stage != Cut<E>::kFound) return;
+      const E worst = again ? job_.cuts[image].high : E::last();
+      scan(image, slice, [&](const E& entry) {
+        if (worst < entry) return;
+        const uint32_t slot = atomicAdd(&job_.lists.lengths[image], 1u);
+        if (slot < job_.lists.capacity) job_.lists.template entries<E>(image)[slot] = entry;
+      });
+    });
+  }
+
+  FLASHNMS_DEVICE void open_cut(int64_t image) const {
+    Cut<E>& cut = job_.cuts[image];
+    for (uint32_t bin = lane(); bin < kBins; bin += 32) cut.bins[bin] = 0;
+    if (lane() != 0) return;
+    const bool overflowed = job_.lists.lengths[image] > job_.lists.capacity;
+    cut.low = E::of(0, 0);
+    cut.high = E::last();
+    cut.better = 0;
+    cut.stage = overflowed ? Cut<E>::kNarrowing : Cut<E>::kFits;
+    if (!overflowed) return;
+    job_.lists.lengths[image] = 0;
+    store_relaxed(job_.narrowing[0], 1);
+  }
+
+  // Bytes count from the most significant.
+  static FLASHNMS_DEVICE uint32_t word_of(uint32_t byte) { return E::kWords - 1 - byte / 4; }
+  static FLASHNMS_DEVICE uint32_t shift_of(uint32_t byte) { return 24 - byte % 4 * 8; }
+
+  FLASHNMS_DEVICE void count_bytes(uint32_t byte) const {
+    auto& bins = shared<uint32_t[kBins]>();
+    for_own_slices([&](int64_t image, uint32_t slice) {
+      Cut<E>& cut = job_.cuts[image];
+      if (cut.stage != Cut<E>::kNarrowing) return;
+      const E low = cut.low, high = cut.high;
+      if (threadIdx.x < kBins) bins[threadIdx.x] = 0;
+      __syncthreads();
+      scan(image, slice, [&](const E& entry) {
+        if (entry < low || high < entry) return;
+        const uint32_t at = word_of(byte);  // Chosen without indexing, to stay in registers.
+        const uint32_t word = at == 0   ? entry.word[0]
+                              : at == 1 ? entry.word[1]
+                                        : entry.word[E::kWords - 1];
+        atomicAdd(&bins[word >> shift_of(byte) & 0xff], 1u);
+      });
+      __syncthreads();
+      if (threadIdx.x < kBins && bins[threadIdx.x]) {
+        atomicAdd(&cut.bins[threadIdx.x], bins[threadIdx.x]);
+      }
+    });
+  }
+
+  // Fixes one more byte of the cut: that of the bin which holds entry number top_k.
+  FLASHNMS_DEVICE void narrow(int64_t image, uint32_t byte) const {
+    Cut<E>& cut = job_.cuts[image];
+    if (cut.stage != Cut<E>::kNarrowing) return;
+    uint32_t better = cut.better;
+    __syncwarp();
+    for (uint32_t bin = lane(); bin < kBins; bin += 32) {
+      const uint32_t own = cut.bins[bin], through = better + warp_running_sum(own);
+      cut.bins[bin] = 0;
+      if (through - own < head_.top_k && through >= head_.top_k) {
+        cut.low.word[word_of(byte)] |= bin << shift_of(byte);
+        cut.high.word[word_of(byte)] &= ~((0xff - bin) << shift_of(byte));
+        cut.better = through - own;
+        if (through <= job_.lists.capacity) {
+          cut.stage = Cut<E>::kFound;
+        } else {
+          store_relaxed(job_.narrowing[byte + 1], 1);
+        }
+      }
+      better = __shfl_sync(kAllLanes, through, 31);
+    }
+  }
+
+  const SelectJob<E>& job_;
+  const Head& head_;
+  const uint32_t slices_;
+};
+
+template <Dtype kDtype>
+__global__ void __launch_bounds__(kBlock, 2)
+    select_candidates(const SelectJob<typename Select<kDtype>::E> job) {
+  Select<kDtype>(job).run();
+}
+
+template <Dtype kDtype>
+void launch_select(const Head& head, const Lists& lists, Context& context) {
+  using E = typename Select<kDtype>::E;
+  // Neighbouring threads read neighbouring scores, whichever dimension those lie along.
+  uint32_t lanes = 1;
+  while (head.scores.stride[2] < head.scores.stride[1] && lanes < 32 && 8 * lanes < head.classes) {
+    lanes *= 2;
+  }
+  SelectJob<E> job{head, lists, lanes, nullptr, nullptr};
+  if (lists.capacity < head.possible()) {
+    job.cuts = context.array<Cut<E>>(head.images);
+    job.narrowing = context.array<uint32_t>(Select<kDtype>::kBytes + 1);
+  }
+  const int64_t blocks = head.images * ceil_div(head.anchors, kBlock / lanes);
+  context.launch_cooperative(select_candidates<kDtype>, blocks, kBlock, job);
+}
+
+// The list of classes travels as a kernel's argument. A copy from the host would synchronise, and
+// a CUDA graph could not replay it.
+struct UploadJob {
+  static constexpr int64_t kWords = 1000;
+  uint32_t* to;
+  uint32_t count;
+  uint32_t words[kWords];
+};
+
+__global__ void __launch_bounds__(kBlock) upload(const __grid_constant__ UploadJob job) {
+  for (uint32_t i = threadIdx.x; i < job.count; i += kBlock) job.to[i] = job.words[i];
+}
+
+const uint32_t* on_device(const uint32_t* words, int64_t count, Context& context) {
+  uint32_t* copy = context.array<uint32_t>(count);
+  for (int64_t first = 0; copy && first < count; first += UploadJob::kWords) {
+    UploadJob job{copy + first, uint32_t(lesser(count - first, UploadJob::kWords)), {}};
+    memcpy(job.words, words + first, job.count * sizeof(uint32_t));
+    context.launch(upload, 1, kBlock, job);
+  }
+  return copy;
+}
+
+}  // namespace
+
+Lists select(const Head& on_host, Context& context) {
+  Head head = on_host;
+  if (head.wanted) head.wanted = on_device(head.wanted, ceil_div(head.classes, 32), context);
+  const int64_t capacity = lesser(head.possible(), greater(2 * head.top_k, tuning.sort_chunk));
+  Lists lists = Lists::carve(context, head.scores.dtype, head.images, capacity);
+  lists.lengths = context.array<uint32_t>(head.images);
+  lists.most = uint32_t(head.top_k);
+  const Dtype dtype = head.scores.dtype;
+  const auto launch = dtype == Dtype::f32    ? launch_select<Dtype::f32>
+                      : dtype == Dtype::f16  ? launch_select<Dtype::f16>
+                      : dtype == Dtype::bf16 ? launch_select<Dtype::bf16>
+                                             : launch_select<Dtype::f64>;
+  launch(head, lists, context);
+  return lists;
+}
+
+}  // namespace flashnms::gpu
