@@ -68,7 +68,7 @@ class Ninja:
     def link(self, name: str, objects: Sequence[str], flags: Sequence[str]) -> Path:
         return self.folder / self._edge("link", name, objects, run=compiler(), libraries=flags)
 
-    def run(self) -> None:
+    def run(self, quiet: bool = False) -> None:
         beside_python = f"{os.environ.get('PATH', '')}{os.pathsep}{Path(sys.executable).parent}"
         ninja = shutil.which("ninja", path=beside_python)
         if ninja is None:
@@ -76,7 +76,8 @@ class Ninja:
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / "build.ninja").write_text("\n".join(self.lines) + "\n")
         jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
-        if subprocess.run([ninja, "-C", self.folder, "-j", jobs], check=False).returncode:
+        command = [ninja, "-j", jobs, *(["--quiet"] if quiet else [])]
+        if subprocess.run(command, cwd=self.folder, check=False).returncode:
             raise BuildError("the compiler failed; its messages are above")
 
 

@@ -1,0 +1,123 @@
+"""The CUDA code of flashnms, run on the CPU. A test tool: it proves logic, not speed.
+
+Each public function of flashnms is offered here, on CPU tensors. It is the real Python function,
+whose operators are redirected to the real CUDA binding and kernels, built against include/.
+FLASHNMS_EMULATOR=race or =address adds those checks; see build.environment().
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import flashnms
+
+from .build import build
+
+MODE = os.environ.get("FLASHNMS_EMULATOR", "plain")
+
+
+class _Settings(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_int32)
+        for name in ("seed", "multiprocessors", "driver", "capturing", "failing_launches")
+    ]
+
+
+class _Counters(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_int64)
+        for name in (
+            "launches",
+            "host_syncs",
+            "workspace_bytes",
+            "pair_tests",
+            "grid_barriers",
+            "block_barriers",
+            "bytes_to_host",
+        )
+    ]
+
+
+_path = str(build(MODE))
+torch.ops.load_library(_path)
+library = ctypes.CDLL(_path)
+library.emulator_settings.restype = ctypes.POINTER(_Settings)
+library.emulator_counters.restype = ctypes.POINTER(_Counters)
+library.emulator_plant.restype = ctypes.c_char_p
+library.flashnms_cuda_last_path.restype = ctypes.c_char_p
+library.flashnms_cuda_problem.restype = ctypes.c_char_p
+_settings = library.emulator_settings().contents
+_counters = library.emulator_counters().contents
+_device = threading.RLock()
+
+
+class _Redirect(TorchDispatchMode):
+    """Also counts the work that torch's own operators would do on a GPU."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        if func.namespace == "flashnms":
+            if any(isinstance(each, torch.Tensor) and each.is_quantized for each in args):
+                args = [each.dequantize() if torch.is_tensor(each) else each for each in args]
+            func = getattr(torch.ops.flashnms_emulator, name).default
+        elif name in ("_local_scalar_dense", "item", "nonzero", "masked_select"):
+            _counters.host_syncs += 1
+        elif not func.is_view and "empty" not in name:
+            _counters.launches += 1
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def redirect():
+    """Within this, flashnms runs its CUDA code on CPU tensors. It counts as one call."""
+    with _device, _Redirect():
+        ctypes.memset(ctypes.byref(_counters), 0, ctypes.sizeof(_counters))
+        yield
+
+
+def counters():
+    """What the last call did. block_barriers is the most of any block, summed over launches."""
+    return {name: getattr(_counters, name) for name, _ in _Counters._fields_}
+
+
+def last_path():
+    return library.flashnms_cuda_last_path().decode()
+
+
+@contextlib.contextmanager
+def machine(**changes):
+    """Changes the emulated device: its `seed` of schedules and poison, its `multiprocessors`..."""
+    before = {name: getattr(_settings, name) for name in changes}
+    for name, value in changes.items():
+        setattr(_settings, name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(_settings, name, value)
+
+
+def _emulated(function):
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        with redirect():
+            return function(*args, **kwargs)
+
+    return call
+
+
+nms = _emulated(flashnms.nms)
+batched_nms = _emulated(flashnms.batched_nms)
+nms_padded = _emulated(flashnms.nms_padded)
+postprocess = _emulated(flashnms.postprocess)
+nms_assign = _emulated(flashnms.nms_assign)
+nms_merge = _emulated(flashnms.nms_merge)
+soft_nms = _emulated(flashnms.soft_nms)
+nms_rotated = _emulated(flashnms.nms_rotated)
+Detections, unpad = flashnms.Detections, flashnms.unpad
+patch, unpatch = flashnms.patch, flashnms.unpatch

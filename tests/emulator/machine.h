@@ -1,0 +1,62 @@
+// The emulated GPU. It is built without sanitizers; the kernels that call it may have them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+namespace emulator {
+
+// Where a barrier or a warp operation stands in the source.
+struct Site {
+  Site(const char* in = __builtin_FILE(), int at = __builtin_LINE()) : file(in), line(at) {}
+  const char* file;
+  int line;
+};
+
+// The Python side mirrors these two.
+struct Settings {
+  int32_t seed = 0;
+  int32_t multiprocessors = 3;
+  int32_t driver = 13000;
+  int32_t capturing = 0;
+  int32_t failing_launches = 0;
+};
+struct Counters {
+  int64_t launches, host_syncs, workspace_bytes, pair_tests, grid_barriers, block_barriers;
+  int64_t bytes_to_host;
+};
+
+extern Settings settings;
+extern Counters counters;
+
+constexpr int kBlocksPerMultiprocessor = 1;
+
+// For host code. A launch runs to its end before it returns, and throws if the kernel misbehaved.
+void* current_stream();
+void require_current(void* stream);
+void launch(const std::function<void()>& kernel, unsigned blocks, unsigned threads, void* stream,
+            bool cooperative);
+void fill(void* data, int byte, size_t bytes, void* stream);
+void copy_to_host(void* to, const void* from, size_t bytes, void* stream);
+void synchronize(void* stream);
+void open_workspace(void* data, size_t bytes);
+void open_array(void* data, size_t bytes);
+void poison(void* data, size_t bytes);
+
+// For device code.
+unsigned thread_index() __attribute__((const));
+unsigned block_index() __attribute__((const));
+unsigned grid_size() __attribute__((const));
+void* shared_memory(const void* name, size_t bytes, size_t alignment);
+int block_barrier(bool vote, Site site);
+void grid_barrier(Site site);
+void warp_barrier(Site site);
+unsigned ballot(unsigned mask, bool vote, Site site);
+uint64_t exchange(unsigned mask, uint64_t value, unsigned from, Site site);
+void before_atomic();
+unsigned atomic_load(const unsigned* word);
+void atomic_store(unsigned* word, unsigned value);
+void count_pair_test();
+
+}  // namespace emulator
