@@ -42,3 +42,19 @@ bench: build
 example: build
 	$(BIN)/pip install --quiet -r examples/requirements.txt
 	$(BIN)/python examples/detect.py $(ARGS)
+
+.PHONY: mmcv-check
+
+# mmcv builds against no current torch, so it comes from conda-forge, unless MMCV_PYTHON names an
+# interpreter that has it and pytest. RECORD=1 first renews the answers that `make test` checks.
+MMCV_ENV := .venv-mmcv
+MMCV_PYTHON ?= $(MMCV_ENV)/bin/python
+
+$(MMCV_ENV)/bin/python:
+	@command -v micromamba >/dev/null || { echo "Install micromamba, or set MMCV_PYTHON."; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(MMCV_ENV) --channel conda-forge \
+		'mmcv=2.2.0=cpu*' 'pytorch=2.10.*=cpu*' torchvision opencv pytest matplotlib-base
+
+mmcv-check: build $(filter $(MMCV_ENV)/%,$(MMCV_PYTHON))
+	$(MMCV_PYTHON) $(if $(RECORD),tests/mmcv_answers.py,-c 'import mmcv.ops')
+	$(MMCV_PYTHON) -m pytest -q -m 'not emulator and not cuda' tests/test_compat_mmcv.py

@@ -1,4 +1,4 @@
-"""Runs flashnms on one backend, taking and returning CPU tensors, and compares it with the oracle."""
+"""Runs flashnms on one backend, from and to CPU tensors, and compares it with the oracle."""
 
 import contextlib
 

@@ -33,7 +33,7 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        metafunc.parametrize("backend", _marked("cpu", "cuda"), indirect=True)
+        metafunc.parametrize("backend", _marked(*BACKENDS), indirect=True)
     if "device" in metafunc.fixturenames:
         metafunc.parametrize("device", _marked("cpu", "cuda"), indirect=True)
 

@@ -25,10 +25,8 @@ def call_with_idxs(name: str, boxes: Any, scores: Any, idxs: Any, *options: Any)
         and type(scores) is Tensor
         and boxes.dtype not in _FLOAT8
         and scores.dtype not in _FLOAT8
-        and (
-            idxs is None
-            or (type(idxs) is Tensor and idxs.dtype not in _FLOAT8 and idxs.device == boxes.device)
-        )
+        and (idxs is None or (type(idxs) is Tensor and idxs.dtype not in _FLOAT8))
+        and (idxs is None or (idxs.is_cpu if boxes.is_cpu else idxs.device == boxes.device))
     ):
         return _run(name, (boxes, scores, idxs, *options))
     return call(name, boxes, scores, idxs, *options, move_idxs=True)

@@ -62,7 +62,9 @@ def batched_nms(
     return _by_class(boxes, scores, idxs, iou_threshold, max_output, score_threshold, metric)
 
 
-def _by_class(boxes: Any, scores: Any, idxs: Any, iou_threshold: Any, *options: Any) -> Any:
+def _by_class(
+    boxes: Any, scores: Any, idxs: Any, iou_threshold: Any, limit: Any, floor: Any, metric: str
+) -> Any:
     """With no boxes, torchvision's `batched_nms` looks at neither their shape nor the rest."""
     if scores is None or idxs is None or iou_threshold is None:
         if (nothing := _nothing_kept(boxes)) is not None:
@@ -70,7 +72,7 @@ def _by_class(boxes: Any, scores: Any, idxs: Any, iou_threshold: Any, *options: 
         name = "scores" if scores is None else "idxs" if idxs is None else "iou_threshold"
         raise TypeError(f"flashnms: {name} may be None only when there are no boxes")
     try:
-        return _greedy(boxes, scores, idxs, iou_threshold, *options)
+        return _greedy(boxes, scores, idxs, iou_threshold, limit, floor, metric)
     except RuntimeError:
         if (nothing := _nothing_kept(boxes)) is not None:
             return nothing

@@ -6,7 +6,7 @@ is written once, against the few steps that each exporter's builder provides.
 """
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.onnx
@@ -92,7 +92,7 @@ def _rounded(value: Any, through: torch.dtype) -> Any:
 class _NodeBuilder:
     """For the TorchScript exporter, `dynamo=False`, which takes ONNX nodes."""
 
-    CODES = {torch.float32: 1, torch.int64: 7, torch.float64: 11}  # noqa: RUF012
+    CODES: ClassVar = {torch.float32: 1, torch.int64: 7, torch.float64: 11}
 
     def __init__(self, context: Any) -> None:
         self.op, self.opset = context.op, context.opset
@@ -139,14 +139,14 @@ def _symbolic(context: Any, *arguments: Any) -> Any:
     boxes, scores, idxs, *options = (None if a.node().mustBeNone() else a for a in arguments)
     if any(option and option.node().kind() != "onnx::Constant" for option in options):
         raise _refuse("thresholds, max_output or metric that are not constants")
-    numbers = [option and option.node().t("value").item() for option in options]
+    numbers: list[Any] = [option and option.node().t("value").item() for option in options]
     return _graph(_NodeBuilder(context), boxes, scores, idxs, *numbers)
 
 
 class _TensorBuilder:
     """For the torch.export exporter, `dynamo=True`, which translates torch operations."""
 
-    OPERATIONS = {  # noqa: RUF012
+    OPERATIONS: ClassVar[dict[str, Any]] = {
         "And": torch.logical_and,
         "Equal": torch.eq,
         "Greater": torch.gt,
@@ -164,8 +164,7 @@ class _TensorBuilder:
         return x.dtype
 
     def constant(self, value: Any, dtype: torch.dtype) -> Any:
-        shape, value = ([1], value[0]) if isinstance(value, list) else ([], value)
-        return torch.full(shape, value, dtype=dtype, device=self.device)
+        return torch.tensor(value, dtype=dtype, device=self.device)
 
     def cast(self, x: Any, dtype: torch.dtype) -> Any:
         return torch.ops.aten._to_copy(x, dtype=dtype)

@@ -20,10 +20,12 @@ def _require_shape(name: str, shape: Shape, expected: Shape, wording: str) -> No
     def message() -> str:
         return f"flashnms: {name} must have shape {wording}, got {list(shape)}"
 
-    torch._check(len(shape) == len(expected), message)
+    if len(shape) != len(expected):
+        raise RuntimeError(message())
     for size, wanted in zip(shape, expected, strict=True):
-        if wanted is not None:
-            torch._check(size == wanted, message)
+        # `_check` can defer a symbolic comparison to run time, but it imports sympy.
+        if wanted is not None and (equal := size == wanted) is not True:
+            torch._check(equal, message)
 
 
 def _require_beside(name: str, tensor: Any, expected: Shape, boxes: Any) -> None:

@@ -1,0 +1,130 @@
+"""`flashnms.compat.mmcv`, against mmcv's recorded answers, and against mmcv if installed."""
+
+import inspect
+import json
+
+import pytest
+import torch
+
+import reference
+from backends import assert_same
+from flashnms.compat import mmcv as ours
+from mmcv_answers import RECORD, calls, inputs, plain
+from scenes import lattice
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*iou_thr")
+
+RECORDED = json.loads(RECORD.read_text())
+CALLS = calls(RECORDED["inputs"])
+
+
+@pytest.fixture
+def mmcv():
+    return pytest.importorskip("mmcv.ops", reason="`make mmcv-check` provides mmcv")
+
+
+def assert_same_answer(actual, expected):
+    """Floats may differ in their last bits, since mmcv's exponential is a float32 one."""
+    if isinstance(expected, list):
+        for one, other in zip(actual, expected, strict=True):
+            assert_same_answer(one, other)
+    elif expected is None:
+        assert actual is None
+    else:
+        assert actual["type"] == expected["type"]
+        assert actual["values"] == pytest.approx(expected["values"], rel=2e-6, abs=0)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_recorded_answer(backend, name):
+    function, arguments, named = CALLS[name]
+    result = backend.run(getattr(ours, function), *arguments, **named)
+    assert_same_answer(plain(result), RECORDED[name])
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_against_mmcv(mmcv, name):
+    for given in (RECORDED["inputs"], inputs(100, 1), inputs(300, 2), inputs(1500, 3)):
+        function, arguments, named = calls(given)[name]
+        expected = plain(getattr(mmcv, function)(*arguments, **named))
+        assert_same_answer(plain(getattr(ours, function)(*arguments, **named)), expected)
+        if given is RECORDED["inputs"]:
+            assert_same_answer(RECORDED[name], expected)
+
+
+@pytest.mark.parametrize("name", ours.__all__)
+def test_signature_is_mmcvs(mmcv, name):
+    def described(module):
+        parameters = inspect.signature(getattr(module, name)).parameters.values()
+        return [(each.name, each.default) for each in parameters]
+
+    assert described(ours) == described(mmcv)
+
+
+@pytest.mark.parametrize("split_thr", [2, 10_000])
+def test_classes_are_exact_at_any_split(backend, split_thr):
+    boxes, scores, idxs = lattice(300)
+    config = {"iou_threshold": 0.5, "split_thr": split_thr}
+    keep = backend.run(ours.batched_nms, boxes - 99, scores, idxs * 10**9, config)[1]
+    assert_same(keep, reference.batched_nms(boxes, scores, idxs, 0.5))
+    keep = backend.run(ours.batched_nms, boxes, scores, idxs, config, class_agnostic=True)[1]
+    assert_same(keep, reference.nms(boxes, scores, 0.5))
+    assert config == {"iou_threshold": 0.5, "split_thr": split_thr}
+    rows, keep = backend.run(ours.batched_nms, boxes[:0], scores[:0], idxs[:0], config)
+    assert (rows.shape, keep.shape) == ((0, 5), (0,))
+
+
+@pytest.mark.parametrize("agnostic", [False, True])
+@pytest.mark.parametrize("name", ["nms", "soft_nms"])
+def test_type_may_be_a_function(device, name, agnostic):
+    function, scene = getattr(ours, name), [each.to(device) for each in lattice(100)]
+
+    def run(kind):
+        config = {"type": kind, "iou_threshold": 0.4, "max_num": 30}
+        return ours.batched_nms(*scene, config, agnostic)
+
+    assert_same(run(function), run(name))
+    assert_same(run(lambda *arguments, **named: function(*arguments, **named)), run(name))
+
+
+def test_other_dtypes_gradients_and_unchanged_inputs(backend):
+    boxes, scores, _ = lattice(100)
+    for function in (ours.nms, ours.soft_nms):
+        rows, keep = backend.run(function, boxes, scores, 0.4123, offset=1)
+        assert_same((boxes, scores), lattice(100)[:2])
+        half = backend.run(function, boxes.half(), scores.half(), 0.4123, offset=1)
+        assert_same(half, (rows.half(), keep))
+    assert backend.run(ours.nms, boxes.requires_grad_(), scores, 0.5)[0].requires_grad
+
+
+@pytest.mark.parametrize(
+    "name", ["batched limits", "batched soft", "batched rotated", "nms offset"]
+)
+def test_compile(name):
+    torch.compiler.reset()
+    function, arguments, named = CALLS[name]
+    compiled = torch.compile(getattr(ours, function), fullgraph=True, backend="aot_eager")
+    assert_same_answer(plain(compiled(*arguments, **named)), RECORDED[name])
+
+
+def test_errors():
+    boxes, scores, idxs = lattice(10)
+    with pytest.raises(ValueError, match="offset must be 0 or 1"):
+        ours.nms(boxes, scores, 0.5, 2)
+    with pytest.raises(ValueError, match="method must be one of"):
+        ours.soft_nms(boxes, scores, method="hard")
+    with pytest.raises(ValueError, match="sigma must be positive"):
+        ours.soft_nms(boxes, scores, sigma=0, method="gaussian")
+    with pytest.raises(ValueError, match="type must be"):
+        ours.batched_nms(boxes, scores, idxs, {"type": "nms_quadri", "iou_threshold": 0.5})
+    with pytest.raises(ValueError, match="not both"):
+        ours.nms(boxes, scores, iou_threshold=0.5, iou_thr=0.5)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'iou'"):
+        ours.batched_nms(boxes, scores, idxs, {"iou_threshold": 0.5, "iou": 0.5})
+    with pytest.raises(TypeError, match="boxes must be a tensor or a NumPy array"):
+        ours.nms(boxes.tolist(), scores, 0.5)
+    with pytest.raises(RuntimeError, match=r"dets must have shape \[N, 5\]"):
+        ours.nms_match(boxes, 0.5)
+    for config in (None, {"iou_threshold": 0.5}, {"type": "soft_nms"}):
+        with pytest.raises(RuntimeError, match="scores must have shape"):
+            ours.batched_nms(boxes, scores[1:], idxs, config)

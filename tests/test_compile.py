@@ -1,0 +1,201 @@
+"""The functions inside torch.compile, torch.export and TorchScript."""
+
+import inspect
+import io
+
+import pytest
+import torch
+from torch.export import Dim
+
+import flashnms
+from backends import assert_same
+from benchmarks.workloads import photo, pile
+from scenes import ARGUMENTS, lattice, small_head
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated")
+every_function = pytest.mark.parametrize("name", ARGUMENTS)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.function, self.arguments = getattr(flashnms, name), ARGUMENTS[name]
+
+    def forward(self, boxes, scores, idxs):
+        return self.function(*self.arguments(boxes, scores, idxs))
+
+
+class Detector(torch.nn.Module):
+    """Filters before NMS and gathers after it, so that sizes depend on the data."""
+
+    def forward(self, boxes, scores, idxs):
+        confident = scores > 0.05
+        boxes, scores, idxs = boxes[confident], scores[confident], idxs[confident]
+        keep = flashnms.batched_nms(boxes, scores, idxs, 0.5)
+        best = flashnms.nms(boxes[keep], scores[keep], 0.7, max_output=20, score_threshold=0.1)
+        return boxes[keep][best] * 2, keep
+
+
+def scenes(device):
+    """Many survivors, more than 1,000 boxes, one survivor, no confident box, one box, none."""
+    boxes, scores, idxs = photo(100, 3)
+    few = [(boxes[:size], scores[:size] + 0.5, idxs[:size]) for size in (1, 0)]
+    every = [(boxes, scores, idxs), photo(1200, 3), pile(40), (boxes, scores * 0, idxs), *few]
+    return [tuple(tensor.clone().to(device) for tensor in scene) for scene in every]
+
+
+def assert_agrees(transformed, model, device):
+    for scene in scenes(device):
+        assert_same(transformed(*scene), model(*scene))
+
+
+def through_file(save, load, model):
+    file = io.BytesIO()
+    save(model, file)
+    file.seek(0)
+    return load(file)
+
+
+def operator_calls(device):
+    boxes, scores, idxs = (each.to(device) for each in lattice(30))
+    boxes.requires_grad_()
+    batch = boxes.view(2, 15, 4), scores.view(2, 15), idxs.view(2, 15)
+    head = [each.to(device) for each in small_head(2, 20, 3)]
+    choices = (2, True, False, [0, 2], True, 0)
+    return {
+        "nms": [(boxes, scores, None, 0.5), (boxes.half(), scores, idxs, 0.5, 1, 3.0, 1)],
+        "nms_rotated": [(torch.cat([boxes, scores[:, None]], 1).detach(), scores, idxs, 0.5)],
+        "nms_assign": [(boxes, scores, idxs, 0.5, 0)],
+        "nms_merge": [(boxes, scores, None, 0.5, 0, 1), (boxes.int(), scores, idxs, 0.5, 1, 0)],
+        "soft_nms": [(boxes, scores.to(t), idxs, 0.3, 0, 0.5, 0.1, 9) for t in (torch.half, int)],
+        "nms_padded": [
+            (boxes, scores, None, 0.5, 7, None, 0, None),
+            (*batch, 0.5, 7, 2.0, 1, idxs[:2] + 5),
+        ],
+        "postprocess": [
+            (head[0].requires_grad_(), head[1].half(), 0.5, 0.25, 7, None, *choices),
+            (head[0].detach().double(), head[1], 0.5, None, 7, 9, *choices),
+        ],
+    }
+
+
+@pytest.mark.parametrize("name", flashnms._native.OPERATORS)
+def test_opcheck(device, name):
+    for arguments in operator_calls(device)[name]:
+        torch.library.opcheck(flashnms._native.OPERATORS[name], arguments)
+
+
+@every_function
+def test_compile(device, name):
+    model = Calls(name)
+    assert_agrees(torch.compile(model, fullgraph=True, backend="aot_eager"), model, device)
+
+
+def test_compile_with_inductor(device):
+    compiled = torch.compile(Detector(), fullgraph=True, dynamic=True)
+    for scene in scenes(device)[:4]:
+        assert_same(compiled(*scene), Detector()(*scene))
+
+
+def test_compile_with_arguments_that_change(device):
+    compiled = torch.compile(flashnms.batched_nms, fullgraph=True, backend="aot_eager")
+    boxes, scores, idxs = photo(100, 3)
+    for options in ((0.5, 5, 0.1), (0.3, 9, 0.2), (0, 11, None, "ios")):
+        arguments = boxes.to(device), scores.to(device).to(torch.float8_e5m2), idxs, *options
+        assert_same(compiled(*arguments), flashnms.batched_nms(*arguments))
+
+
+def test_compiled_results_carry_no_grad(device):
+    boxes, scores = (each.to(device).requires_grad_() for each in small_head())
+    compiled = torch.compile(flashnms.postprocess, fullgraph=True, backend="aot_eager")
+    assert not any(field.requires_grad for field in compiled(boxes, scores, classes=[1, 2]))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", [*ARGUMENTS, "detector"])
+def test_export_save_and_load(device, name, strict):
+    model = Detector() if name == "detector" else Calls(name)
+    shapes = [{0: Dim("boxes")}] * 3
+    program = torch.export.export(model, scenes(device)[0], dynamic_shapes=shapes, strict=strict)
+    loaded = through_file(torch.export.save, torch.export.load, program)
+    assert_agrees(loaded.module(), model, device)
+    if name == "postprocess":
+        assert isinstance(loaded.module()(*scenes(device)[0]), flashnms.Detections)
+
+
+def test_export_with_a_dynamic_batch_and_decompositions(device):
+    class Head(torch.nn.Module):
+        def forward(self, boxes, scores):
+            padded = flashnms.nms_padded(boxes, scores[..., 0], 0.5, 10)
+            keep = flashnms.nms(boxes.flatten(0, 1), scores[..., 0].flatten(), 0.5)
+            return *flashnms.postprocess(boxes, scores, multi_label=True), *padded, keep
+
+    def head(*sizes):
+        return tuple(each.to(device) for each in small_head(*sizes))
+
+    shared = {0: Dim("images"), 1: Dim("anchors")}
+    shapes = [shared, {**shared, 2: Dim("classes")}]
+    program = torch.export.export(Head(), head(), dynamic_shapes=shapes).run_decompositions()
+    assert "flashnms.nms.default" in str(program.graph)
+    for sizes in ((1, 7, 2), (5, 300, 9)):
+        assert_same(program.module()(*head(*sizes)), Head()(*head(*sizes)))
+
+
+@every_function
+def test_script_save_and_load(device, name):
+    function = getattr(flashnms, name)
+    loaded = through_file(torch.jit.save, torch.jit.load, torch.jit.script(function))
+    for scene in scenes(device):
+        bound = inspect.signature(function).bind(*ARGUMENTS[name](*scene))
+        bound.apply_defaults()  # torch saves no defaults with a bare function.
+        assert_same(loaded(*bound.args), function(*bound.args))
+
+
+def test_scripted_and_traced_callers(device):
+    for model in (torch.jit.script(Detector()), torch.jit.trace(Detector(), scenes(device)[0])):
+        assert_agrees(through_file(torch.jit.save, torch.jit.load, model), Detector(), device)
+
+
+def first_labels(boxes: torch.Tensor, scores: torch.Tensor, layout: str) -> torch.Tensor:
+    found = flashnms.postprocess(boxes, scores, 0.5, 0.1, box_format=layout, classes=[1, 2])
+    return flashnms.unpad(found)[0].labels
+
+
+def test_scripted_options():
+    scripted = torch.jit.script(first_labels)
+    assert_same(scripted(*small_head(), "xywh"), first_labels(*small_head(), "xywh"))
+    with pytest.raises(torch.jit.Error, match="box_format must be one of"):
+        scripted(*small_head(), "yxyx")
+
+
+@pytest.mark.parametrize("name", ["nms_padded", "nms_assign", "postprocess"])
+def test_fixed_shapes_on_the_meta_device(name):
+    scene = photo(50, 3)
+    expected, shaped = (Calls(name)(*(t.to(where) for t in scene)) for where in ("cpu", "meta"))
+    for actual, real in zip(shaped, expected, strict=True):
+        assert (actual.shape, actual.dtype, actual.is_meta) == (real.shape, real.dtype, True)
+
+
+def test_schemas_are_permanent():
+    """Saved models name these. Arguments with defaults may be added at the end."""
+    shared = "Tensor boxes, Tensor scores, Tensor? idxs, float iou_threshold"
+    starts = {
+        "nms": f"{shared}, int? max_output=None, float? score_threshold=None, int metric=0",
+        "nms_rotated": f"{shared}, int? max_output=None",
+        "nms_padded": f"{shared}, int max_output, float? score_threshold, int metric, "
+        "Tensor? num_valid",
+        "nms_assign": f"{shared}, int metric",
+        "nms_merge": f"{shared}, int metric, int mode",
+        "soft_nms": f"{shared}, int method, float sigma, float score_threshold, int? max_output",
+        "postprocess": "Tensor boxes, Tensor scores, float iou_threshold, float? score_threshold, "
+        "int max_output, int? pre_nms_top_k, int box_format, bool multi_label, "
+        "bool class_agnostic, int[]? classes, bool sigmoid, int metric",
+    }
+    for name, start in starts.items():
+        schema = str(getattr(torch.ops.flashnms, name).default._schema)
+        assert schema.startswith(f"flashnms::{name}({start}")

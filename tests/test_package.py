@@ -1,0 +1,208 @@
+"""The public surface, importing, `python -m flashnms`, and devices that cannot run the kernels."""
+
+import importlib.util
+import inspect
+import re
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+import flashnms
+from backends import assert_same
+from flashnms import __main__ as command
+from flashnms import _devices, _float32, _native
+from scenes import ARGUMENTS, INF, ROOT, lattice
+
+SIGNATURES = {
+    "nms": "boxes, scores, iou_threshold, max_output=None, score_threshold=None, metric='iou'",
+    "batched_nms": "boxes, scores, idxs, iou_threshold, max_output=None, score_threshold=None, "
+    "metric='iou'",
+    "nms_padded": "boxes, scores, iou_threshold, max_output, idxs=None, score_threshold=None, "
+    "metric='iou', num_valid=None",
+    "postprocess": "boxes, scores, iou_threshold=0.5, score_threshold=0.25, max_output=300, "
+    "pre_nms_top_k=None, box_format='xyxy', multi_label=False, class_agnostic=False, classes=None, "
+    "sigmoid=False, metric='iou'",
+    "Detections": "boxes, scores, labels, indices, num_detections",
+    "unpad": "detections",
+    "nms_assign": "boxes, scores, iou_threshold, idxs=None, metric='iou'",
+    "nms_merge": "boxes, scores, iou_threshold, idxs=None, metric='iou', mode='union'",
+    "soft_nms": "boxes, scores, iou_threshold=0.3, idxs=None, method='gaussian', sigma=0.5, "
+    "score_threshold=0.001, max_output=None",
+    "nms_rotated": "boxes, scores, iou_threshold, idxs=None, max_output=None",
+    "patch": "",
+    "unpatch": "",
+}
+
+
+def test_public_names_and_arguments_are_permanent():
+    assert sorted(flashnms.__all__) == sorted(SIGNATURES)
+    for name, expected in SIGNATURES.items():
+        parameters = inspect.signature(getattr(flashnms, name)).parameters.values()
+        assert ", ".join(str(p.replace(annotation=p.empty)) for p in parameters) == expected
+
+
+def test_version():
+    assert f'\nversion = "{flashnms.__version__}"' in (ROOT / "pyproject.toml").read_text()
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=400)
+
+
+def test_importing_and_calling_load_nothing_heavy():
+    script = """
+import sys, torch
+before = set(sys.modules)
+import flashnms, flashnms.compat.mmcv, flashnms.compat.ultralytics
+flashnms.nms(torch.ones(2, 4).numpy(), torch.ones(2).numpy(), 0.5)
+heavy = "torchvision mmcv ultralytics onnx onnxscript sympy torch._dynamo".split()
+print([name for name in heavy if name in set(sys.modules) - before], torch.cuda.is_initialized())
+"""
+    result = python("-c", script)
+    assert result.stdout == "[] False\n", result.stderr
+
+
+def test_the_command_describes_the_install():
+    result = python("-m", "flashnms")
+    assert result.returncode == 0, result.stdout + result.stderr
+    isa = _native.cpu.flashnms_cpu_isa().decode()
+    for text in (flashnms.__version__, torch.__version__, isa, *_devices.architectures()):
+        assert text in result.stdout
+    assert result.stdout.count(": passed") == 1 + torch.cuda.device_count()
+
+
+@pytest.mark.parametrize(
+    ("broken", "report"),
+    [
+        (lambda boxes, *_: torch.arange(len(boxes)), "FAILED: nms on 30 boxes gave a wrong answer"),
+        (lambda *_: 1 / 0, "FAILED: nms on 30 boxes raised ZeroDivisionError"),
+    ],
+)
+def test_the_command_fails_when_the_self_test_does(monkeypatch, capsys, broken, report):
+    monkeypatch.setattr(flashnms, "nms", broken)
+    monkeypatch.setattr(sys, "argv", ["flashnms"])
+    assert command.main() == 1
+    assert report in capsys.readouterr().out
+
+
+def test_the_self_test_passes_on_every_backend(backend, monkeypatch):
+    monkeypatch.setattr(command, "SIZES", command.SIZES[:2])
+    with backend.active():
+        assert command.self_test(backend.device) is None
+
+
+def load_native_in(folder):
+    """Runs `flashnms._native` as if it were installed in `folder`."""
+    path = folder / "_native.py"
+    path.write_text(Path(_native.__file__).read_text())
+    spec = importlib.util.spec_from_file_location("elsewhere", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def test_a_missing_or_broken_cpu_library(tmp_path):
+    with pytest.raises(ImportError, match=r"CPU library was not built.*pip install"):
+        load_native_in(tmp_path)
+    (tmp_path / "libflashnms_cpu.so").write_text("not a library")
+    with pytest.raises(ImportError, match=r"CPU library does not load.*pip install"):
+        load_native_in(tmp_path)
+
+
+def test_a_missing_or_broken_cuda_library_leaves_the_cpu_working(tmp_path):
+    (tmp_path / "libflashnms_cpu.so").symlink_to(_native.FOLDER / "libflashnms_cpu.so")
+    assert re.search("was not built.*FLASHNMS_CUDA=1", load_native_in(tmp_path).cuda_absence)
+    (tmp_path / "libflashnms_cuda.so").write_text("not a library")
+    native = load_native_in(tmp_path)
+    assert native.cuda is None
+    assert re.search("does not load.*FLASHNMS_CUDA=1", native.cuda_absence)
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """Returns a function that calls `nms` on tensors that claim to be on an sm_89 GPU."""
+    monkeypatch.setattr(_devices, "ready_gpus", set())
+    monkeypatch.setattr(_devices, "_warned", set())
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 9))
+    monkeypatch.setitem(_native.OPERATORS, "nms", lambda *_: "launched")
+
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+        def get_device(self):
+            return 0
+
+    def call(built, problem=None):
+        library = SimpleNamespace(
+            flashnms_cuda_architectures=lambda: built.encode(),
+            flashnms_cuda_problem=lambda index: problem,
+        )
+        monkeypatch.setattr(_native, "cuda", library if built else None)
+        monkeypatch.setattr(_native, "cuda_absence", None if built else "how to build it")
+        return flashnms.nms(torch.ones(2, 4).as_subclass(OnGpu), torch.ones(2), 0.5)
+
+    return call
+
+
+def test_a_cuda_tensor_without_the_cuda_library_raises(pretend_gpu):
+    with pytest.raises(RuntimeError, match="cannot run on cuda:0: how to build it"):
+        pretend_gpu(None)
+    # A saved model calls the operator itself, which then has only this kernel.
+    with FakeTensorMode(), pytest.raises(RuntimeError, match="on cuda:0: how to build it"):
+        boxes, scores = torch.empty(2, 4, device="cuda:0"), torch.empty(2, device="cuda:0")
+        _devices._without_kernel("nms", boxes, scores, None, 0.5)
+
+
+def test_a_gpu_that_cannot_run_the_kernels_raises_every_time(pretend_gpu):
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="cannot run on cuda:0: the driver is too old"):
+            pretend_gpu("sm_86", b"the driver is too old")
+
+
+@pytest.mark.parametrize(
+    ("built", "count"),
+    [("sm_89", 0), ("sm_80 compute_80", 0), ("sm_75 compute_75", 1), ("sm_90 compute_86", 1)],
+)
+def test_one_warning_when_only_ptx_fits(pretend_gpu, built, count):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [pretend_gpu(built) for _ in range(3)] == ["launched"] * 3
+    assert len(caught) == count
+    assert all("TORCH_CUDA_ARCH_LIST=8.9" in str(each.message) for each in caught)
+
+
+def test_other_devices_go_through_the_cpu_with_one_warning(monkeypatch):
+    """torch's lazy tensors stand for MPS or XPU: a device for which there are no kernels."""
+    pytest.importorskip("torch._lazy.ts_backend").init()
+    monkeypatch.setattr(_devices, "_warned", set())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for name, arguments_of in ARGUMENTS.items():
+            function, arguments = getattr(flashnms, name), arguments_of(*lattice(50))
+            result = function(*(a.to("lazy") if torch.is_tensor(a) else a for a in arguments))
+            assert result[0].device.type == "lazy"
+            assert_same(result, function(*arguments))
+        boxes, scores, idxs = lattice(50)
+        moved = flashnms.batched_nms(boxes, scores, idxs.to("lazy"), 0.5)
+        assert_same(moved, flashnms.batched_nms(boxes, scores, idxs, 0.5))
+    ours = [str(each.message) for each in caught if "flashnms" in str(each.message)]
+    assert ours == ["flashnms: no kernels for lazy tensors: copying them through the CPU"]
+
+
+def test_float32_rounding():
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=500) * 10.0 ** rng.integers(-50, 42, 500)
+    with np.errstate(over="ignore"):
+        for value in (0.0, 0.3, 0.5, 1.0, -1.0, 1 + 2.0**-24, INF, -INF, 1e308, *values.tolist()):
+            nearest = np.float32(value)
+            below = float(np.nextafter(nearest, np.float32(-INF)))
+            assert _float32.nearest(value) == float(nearest)
+            assert _float32.just_below(value) == below
+            assert _float32.round_down(value) == (below if float(nearest) > value else nearest)

@@ -1,0 +1,154 @@
+"""`patch()` and `unpatch()`."""
+
+import warnings
+
+import pytest
+import torch
+import torchvision
+from torchvision.models import detection
+from torchvision.ops import batched_nms, nms
+
+import flashnms
+import reference
+from backends import assert_same
+from benchmarks.workloads import photo
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated")
+
+# torchvision's class offset is 0 here, so it drops the second box.
+TWINS = torch.tensor([[-11.0, -11, -1, -1]] * 2), torch.tensor([0.9, 0.8]), torch.tensor([0, 1])
+
+
+@pytest.fixture(autouse=True)
+def restored():
+    yield
+    flashnms.unpatch()
+
+
+def operators_in(function, *arguments):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(*arguments)
+    return {event.name for event in profile.events()}
+
+
+def is_patched():
+    answers = {
+        len(batched_nms(*TWINS, 0.5)) == 2,
+        "flashnms::nms" in operators_in(nms, *TWINS[:2], 0.5),
+        "flashnms::nms" in operators_in(torch.ops.torchvision.nms, *TWINS[:2], 0.5),
+    }
+    assert len(answers) == 1
+    return answers.pop()
+
+
+def test_patch_reaches_earlier_imports_and_unpatch_restores():
+    assert not is_patched()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        flashnms.patch()
+    assert is_patched()
+    assert torchvision.ops.batched_nms is torchvision.ops.boxes.batched_nms is batched_nms
+    flashnms.unpatch()
+    assert not is_patched()
+
+
+def test_patching_twice_and_unpatching_twice():
+    flashnms.patch()
+    flashnms.patch()
+    assert is_patched()
+    for _ in range(2):
+        flashnms.unpatch()
+        assert not is_patched()
+
+
+def test_nested_blocks():
+    with flashnms.patch():
+        with flashnms.patch():
+            assert is_patched()
+        assert is_patched()
+    assert not is_patched()
+
+    flashnms.patch()
+    with flashnms.patch():
+        pass
+    assert is_patched()
+
+
+def test_a_block_ends_cleanly_after_an_error_or_an_unpatch():
+    with pytest.raises(KeyError), flashnms.patch():
+        raise KeyError
+    assert not is_patched()
+    with flashnms.patch():
+        flashnms.unpatch()
+        assert not is_patched()
+    assert not is_patched()
+
+
+def test_patched_functions_take_what_ours_take(backend):
+    boxes, scores, idxs = photo(1200, 80)
+    expected = backend.check("batched_nms", boxes.half(), scores, idxs, 0.5)
+    with flashnms.patch():
+        named = {"boxes": boxes.half(), "scores": scores, "idxs": idxs}
+        assert_same(backend.run(batched_nms, **named, iou_threshold=torch.tensor(0.5)), expected)
+        assert_same(backend.run(nms, boxes, scores, 0), backend.nms(boxes, scores, 0))
+        assert len(backend.run(batched_nms, boxes[:0], None, None, None)) == 0
+
+
+def caller(boxes: torch.Tensor, scores: torch.Tensor, idxs: torch.Tensor) -> torch.Tensor:
+    return batched_nms(boxes, scores, idxs, iou_threshold=0.5)
+
+
+def test_scripting_follows_the_patch():
+    before = torch.jit.script(batched_nms)
+    with flashnms.patch():
+        assert "flashnms::nms" in operators_in(before, *TWINS, 0.5)
+        assert len(torch.jit.script(batched_nms)(*TWINS, 0.5)) == 2
+        assert len(torch.jit.script(caller)(*TWINS)) == 2
+    assert len(torch.jit.script(batched_nms)(*TWINS, 0.5)) == 1
+
+
+def test_compiling_follows_the_patch():
+    torch.compiler.reset()
+    compiled = torch.compile(caller, backend="aot_eager")
+    assert len(compiled(*TWINS)) == 1
+    with flashnms.patch():
+        assert len(compiled(*TWINS)) == 2
+        assert len(torch.compile(caller, fullgraph=True, backend="eager")(*TWINS)) == 2
+    assert len(compiled(*TWINS)) == 1
+
+
+def build(name):
+    """Random weights on a small backbone, with settings that leave many candidates."""
+    backbone = torch.nn.Conv2d(3, 8, 8, stride=8)
+    backbone.out_channels = 8
+    anchors = detection.anchor_utils.AnchorGenerator(((16, 32),), ((0.5, 1.0, 2.0),))
+    size = {"min_size": 128, "max_size": 128}
+    if name == "faster_rcnn":
+        pool = torchvision.ops.MultiScaleRoIAlign(["0"], 3, 2)
+        return detection.FasterRCNN(
+            backbone, 9, **size, rpn_anchor_generator=anchors, box_roi_pool=pool
+        )
+    if name == "retinanet":
+        return detection.RetinaNet(backbone, 9, **size, anchor_generator=anchors, score_thresh=0)
+    backbone.out_channels = [8]
+    defaults = detection.anchor_utils.DefaultBoxGenerator([[2]], scales=[0.2, 0.4])
+    return detection.ssd.SSD(backbone, defaults, (128, 128), 9)
+
+
+@pytest.mark.parametrize("name", ["faster_rcnn", "retinanet", "ssd"])
+def test_detectors_give_what_exact_nms_gives(device, name, monkeypatch):
+    torch.manual_seed(0)
+    model = build(name).eval().requires_grad_(False).to(device)
+    images = [torch.rand(3, 128, 128, device=device) for _ in range(2)]
+    with flashnms.patch():
+        actual, operators = model(images), operators_in(model, images)
+    assert "flashnms::nms" in operators
+    assert "torchvision::nms" not in operators
+
+    def oracle(*arguments):
+        keep = reference.batched_nms(*arguments, cuda=device == "cuda")
+        assert 10 < len(keep) < len(arguments[0])
+        return torch.from_numpy(keep).to(device)
+
+    monkeypatch.setattr(torchvision.ops.boxes, "batched_nms", oracle)
+    torch.testing.assert_close(actual, model(images), rtol=0, atol=0)
