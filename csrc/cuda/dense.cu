@@ -9,7 +9,7 @@ struct DenseJob : Greedy {
 };
 
 template <class Shape>
-__global__ void __launch_bounds__(kBlock) mask_all(const DenseJob job) {
+__global__ void __launch_bounds__(kBlock, kResidentBlocks<Shape>) mask_all(const DenseJob job) {
   build_mask(job.mask, job.ranking.taking_part(0), PairTest<Shape>(job.overlap),
              [&](uint32_t rank) { return job.node<Shape>(0, rank); });
 }
@@ -25,7 +25,7 @@ FLASHNMS_DEVICE uint32_t keeper_of(Mask mask, const uint32_t* kept, uint32_t row
   return best;
 }
 
-__global__ void __launch_bounds__(kBlock) unwrap_all(const DenseJob job) {
+__global__ void __launch_bounds__(kBlock, 1) unwrap_all(const DenseJob job) {
   uint32_t* kept = shared<KeptBits>();
   const Keep& keep = job.keep;
   const auto emit = [&](uint32_t rank, bool is_kept, uint32_t before) {

@@ -54,6 +54,17 @@ struct Greedy {
   }
 };
 
+// False only for boxes that do not intersect, and cheap: no division and no branch.
+template <class T>
+FLASHNMS_DEVICE bool may_touch(const Box<T>& a, const Box<T>& b) {
+  return (a.x1 < b.x2) & (b.x1 < a.x2) & (a.y1 < b.y2) & (b.y1 < a.y2);
+}
+FLASHNMS_DEVICE bool may_touch(const RotatedBox& a, const RotatedBox& b) {
+  const double reach = 1.001 * (a.half_width + a.half_height + b.half_width + b.half_height);
+  return (fabs(a.x - b.x) <= reach) & (fabs(a.y - b.y) <= reach);
+}
+
+// Whether `better`, if kept, drops `worse`, in two steps. Most pairs fail the first.
 template <class Shape>
 struct PairTest {
   Metric metric;
@@ -62,12 +73,18 @@ struct PairTest {
   FLASHNMS_DEVICE explicit PairTest(const Overlap& overlap)
       : metric(overlap.metric), threshold(typename Shape::Real(overlap.threshold)) {}
 
-  // Whether `better`, if kept, drops `worse`.
-  FLASHNMS_DEVICE bool operator()(const Node<Shape>& better, const Node<Shape>& worse) const {
+  FLASHNMS_DEVICE bool possibly(const Node<Shape>& better, const Node<Shape>& worse) const {
     FLASHNMS_ON_PAIR_TEST();
-    return better.label == worse.label && overlaps(better.shape, worse.shape, metric, threshold);
+    return (better.label == worse.label) & (may_touch(better.shape, worse.shape) | (threshold < 0));
+  }
+  FLASHNMS_DEVICE bool really(const Node<Shape>& better, const Node<Shape>& worse) const {
+    return overlaps(better.shape, worse.shape, metric, threshold);
   }
 };
+
+// For __launch_bounds__. Left to choose, ptxas aims at three blocks and spills.
+template <class Shape>
+constexpr int kResidentBlocks = std::is_same_v<Shape, Box<float>> ? 2 : 1;
 
 // The block path ranks a list of up to this many boxes itself, if `ranking` has no words.
 constexpr uint32_t kBlockWave = 256;

@@ -28,8 +28,17 @@ template <class Shape>
 FLASHNMS_DEVICE uint32_t mask_word(const Node<Shape>* tile, uint32_t count, const Node<Shape> box,
                                    const PairTest<Shape>& drops) {
   uint32_t word = 0;
-  for (uint32_t bit = 0; bit < lesser(count, 32u); ++bit) {
-    word |= uint32_t(drops(tile[bit], box)) << bit;
+  if (count >= 32) {
+#pragma unroll
+    for (uint32_t bit = 0; bit < 32; ++bit) word |= drops.possibly(tile[bit], box) ? 1u << bit : 0;
+  } else {
+    for (uint32_t bit = 0; bit < count; ++bit)
+      word |= uint32_t(drops.possibly(tile[bit], box)) << bit;
+  }
+  // In a loop of their own, the warp divides as often as its busiest lane needs, not 32 times.
+  for (uint32_t rest = word; rest; rest &= rest - 1) {
+    const uint32_t bit = __ffs(rest) - 1;
+    if (!drops.really(tile[bit], box)) word ^= 1u << bit;
   }
   return word;
 }

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kBlock) find_groups(const GroupsJob job) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kBlock) merge_groups(const GroupsJob job) {
+__global__ void __launch_bounds__(kBlock, 2) merge_groups(const GroupsJob job) {
   const Candidates& in = job.in;
   for (uint32_t slot = grid_thread() / 32; slot < *job.keep.counts; slot += grid_threads() / 32) {
     const uint32_t kept_id = uint32_t(job.keep.indices[slot]);

@@ -96,7 +96,7 @@ FLASHNMS_DEVICE void decay_class(const SoftJob<T, S>& job, uint32_t begin, uint3
 
 // A block takes the classes that begin in its share of the positions.
 template <class T, class S>
-__global__ void __launch_bounds__(kBlock) decay_classes(const SoftJob<T, S> job) {
+__global__ void __launch_bounds__(kBlock, 2) decay_classes(const SoftJob<T, S> job) {
   const int64_t share = ceil_div(job.in.count, gridDim.x), first = blockIdx.x * share;
   const int64_t stop = lesser(first + share, job.in.count);
   if (first >= stop) return;

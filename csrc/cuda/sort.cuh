@@ -71,7 +71,7 @@ inline Lists rank_values(const View& values, int64_t count, KeyRange passing, Co
   return rank(in, context);
 }
 
-// May overwrite `lists`.
+// In place.
 Lists sort(const Lists& lists, Context& context);
 
 }  // namespace flashnms::gpu

@@ -104,9 +104,7 @@ class Waves {
   }
 
   FLASHNMS_DEVICE bool outranks_and_drops(const Node<Shape>& other, const Node<Shape>& box) const {
-    if (other.rank < box.rank) return drops_(other, box);
-    FLASHNMS_ON_PAIR_TEST();
-    return false;
+    return drops_.possibly(other, box) && other.rank < box.rank && drops_.really(other, box);
   }
 
   // A box's place among the kept nodes varies from run to run. The output is read from the states.
@@ -297,12 +295,9 @@ class Waves {
   uint32_t horizon_ = 0;  // Ranks from here on are in no wave yet, and have no state.
 };
 
+// One block to a multiprocessor: with two, the searches would not fit their 64 registers.
 template <class Shape>
-constexpr int kBlocksPerMultiprocessor = std::is_same_v<Shape, Box<float>> ? 2 : 1;
-
-template <class Shape>
-__global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor<Shape>)
-    suppress_images(const WavesJob<Shape> job) {
+__global__ void __launch_bounds__(kBlock, 1) suppress_images(const WavesJob<Shape> job) {
   GridScan scan{job.scan_words};
   for (int64_t image = 0; image < job.ranking.images; ++image) {
     if (image) grid_barrier();
@@ -318,7 +313,11 @@ template <class Shape>
 void launch_waves(const Greedy& greedy, Context& context) {
   const int64_t count = greedy.ranking.most, limit = lesser(greedy.keep.limit, count);
   // With a small max_output, a huge wave would be wasted.
-  const int64_t wave = lesser(count, greater(tuning.wave_boxes, lesser(count / 2, 16 * limit)));
+  int64_t wave = lesser(count, greater(tuning.wave_boxes, lesser(count / 2, 16 * limit)));
+  // A head seldom has a tenth of the candidates that it could, so its waves get less memory.
+  if (greedy.from_head) {
+    wave = lesser(wave, greater(4 * tuning.wave_mask, greedy.ranking.images * count / 32));
+  }
   const int64_t by_mask = lesser(wave, tuning.wave_mask);
   const WavesJob<Shape> job{greedy,
                             uint32_t(wave),
