@@ -14,7 +14,7 @@ MODES = {
     "plain": ["-O2"],
     # Stack checks would have to be told of every switch between fibers. UBSan bounds local arrays.
     "address": ["-O1", "-g1", *SANITIZERS, "--param=asan-stack=0"],
-    "race": ["-O1", "-fsanitize=thread"],
+    "race": ["-O1", "-fsanitize=thread", "-fno-threadsafe-statics"],
 }
 
 

@@ -1,0 +1,171 @@
+"""The work that the CUDA code does, counted by the emulator. Counts stand in for time."""
+
+import pytest
+import torch
+
+import emulator
+import flashnms
+from benchmarks.hard_scenes import HARD, rotated_aerial
+from benchmarks.workloads import SCENES, aerial, head, photo
+
+pytestmark = pytest.mark.emulator
+MIB = 2**20
+
+
+def counted(name, *arguments, **named):
+    """The counters of a call whose answer is that of the CPU path, which the oracle checks."""
+    result = getattr(emulator, name)(*arguments, **named)
+    counts = emulator.counters()
+    torch.testing.assert_close(result, getattr(flashnms, name)(*arguments, **named), rtol=0, atol=0)
+    return counts, result
+
+
+def counted_nms(scene, **named):
+    """Also holds the call to the budgets that apply at every size."""
+    counts, keep = counted("batched_nms", *scene, 0.5, **named)
+    assert (counts["host_syncs"], counts["bytes_to_host"]) == (1, 8)
+    assert counts["workspace_bytes"] <= 256 * len(scene[0]) + 64 * MIB
+    assert counts["launches"] <= 3
+    return counts, len(keep)
+
+
+def all_pairs(n):
+    return n * (n - 1) // 2
+
+
+@pytest.mark.parametrize(("n", "launches"), [(30, 1), (256, 1), (257, 3), (1024, 3), (2048, 3)])
+def test_small_calls_take_few_launches(n, launches):
+    assert counted_nms(photo(n, 80))[0]["launches"] == launches
+
+
+def test_no_conversion_is_launched():
+    boxes, scores, idxs = photo(1000, 5)
+    scene = (boxes.half().T.contiguous().T, scores.bfloat16().repeat(2)[::2], idxs.float())
+    assert counted_nms(scene, max_output=10, score_threshold=0.1)[0]["launches"] == 3
+
+
+def test_launches_do_not_depend_on_classes_and_pairs_are_pruned():
+    launches = set()
+    for classes, share in ((1, 4), (80, 20), (1203, 20)):
+        counts, kept = counted_nms(photo(30_000, classes))
+        assert counts["pair_tests"] <= all_pairs(30_000) / share
+        assert counts["block_barriers"] <= kept / 5
+        launches.add(counts["launches"])
+    assert launches == {2}
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 132])
+def test_aerial_200_000(multiprocessors):
+    with emulator.machine(multiprocessors=multiprocessors):
+        counts, kept = counted_nms(aerial(200_000))
+    assert counts["pair_tests"] <= 1000 * 200_000
+    assert counts["grid_barriers"] <= 200
+    assert counts["block_barriers"] <= kept / 10
+
+
+@pytest.mark.parametrize("scene", ["pile", "chain", "tied", "tied_grid"])
+def test_scenes_that_do_not_settle_in_rounds(scene):
+    n = 200_000
+    counts, kept = counted_nms({**SCENES, **HARD}[scene](n))
+    assert counts["pair_tests"] <= 1200 * n
+    assert counts["workspace_bytes"] <= 256 * n
+    # Sorting and the first wave cost a few hundred barriers, however few boxes are kept.
+    assert counts["block_barriers"] + counts["grid_barriers"] <= 1000 + kept / 4
+
+
+@pytest.mark.parametrize("scene", sorted(set(HARD) - {"tied", "tied_grid"}))
+def test_work_is_linear_on_hard_scenes(scene):
+    counts, _ = counted_nms(HARD[scene](50_000))
+    assert counts["pair_tests"] <= 200 * 50_000
+    assert counts["grid_barriers"] <= 200
+
+
+def test_max_output_stops_the_work():
+    scene = aerial(50_000)
+    whole, first = counted_nms(scene)[0], counted_nms(scene, max_output=300)[0]
+    assert first["pair_tests"] <= all_pairs(2048) < whole["pair_tests"]
+    assert first["grid_barriers"] <= 8
+
+
+@pytest.mark.parametrize("variant", ["ios", "assign", "merge", "rotated"])
+def test_variants_are_linear(variant):
+    n = 40_000
+    boxes, scores, _ = rotated_aerial(n) if variant == "rotated" else aerial(n)
+    name, options = ("nms", {"metric": "ios"}) if variant == "ios" else (f"nms_{variant}", {})
+    counts, _ = counted(name, boxes, scores.double(), 0.5, **options)
+    assert counts["pair_tests"] <= 300 * n
+    assert counts["workspace_bytes"] <= 300 * n
+    assert counts["host_syncs"] == (variant != "assign")
+
+
+def test_soft_nms_stays_on_the_device():
+    boxes, scores, idxs = photo(2000, 80)
+    counts, _ = counted("soft_nms", boxes, scores, idxs=idxs, method="linear")
+    assert (counts["host_syncs"], counts["bytes_to_host"]) == (1, 8)
+    assert counts["workspace_bytes"] <= 64 * 2000
+
+
+def counted_postprocess(output, **named):
+    rows = output.mT
+    counts, _ = counted("postprocess", rows[..., :4], rows[..., 4:], box_format="cxcywh", **named)
+    assert counts["host_syncs"] == counts["bytes_to_host"] == 0
+    return counts
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_postprocess_launches_do_not_depend_on_batch_or_classes(multi_label):
+    output = head(3)
+    launches = {
+        counted_postprocess(part, multi_label=multi_label)["launches"]
+        for part in (output, output[:1], output[:, :5], output[:, :24])
+    }
+    assert launches == {4}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "multi_label", "max_output"),
+    [
+        (torch.float16, False, 300),
+        (torch.float32, False, 2048),
+        (torch.float64, False, 300),
+        (torch.float64, True, 300),
+        (torch.float32, True, 300),
+        (torch.float32, True, 8400),
+    ],
+)
+def test_postprocess_workspace_for_each_possible_candidate(dtype, multi_label, max_output):
+    counts = counted_postprocess(head(1).to(dtype), multi_label=multi_label, max_output=max_output)
+    assert counts["workspace_bytes"] <= 32 * 8400 * (80 if multi_label else 1)
+
+
+def test_postprocess_with_a_huge_max_output_adds_one_image_of_waves():
+    counts = counted_postprocess(head(2), max_output=8400)
+    assert emulator.last_path() == "waves"
+    assert counts["workspace_bytes"] <= 32 * 2 * 8400 + 56 * 8400 + 2 * MIB
+
+
+def test_postprocess_workspace_follows_top_k():
+    options = {"multi_label": True, "score_threshold": 0.0, "pre_nms_top_k": 3000}
+    output = head(2)
+    sizes = {
+        counted_postprocess(part, **options)["workspace_bytes"] for part in (output, output[:, :14])
+    }
+    assert len(sizes) == 1
+    assert sizes.pop() <= 2 * 34 * 3000
+
+
+def test_postprocess_sorts_only_what_passes():
+    few, many = (counted_postprocess(head(1, n), multi_label=True) for n in (135, 8400))
+    assert few["block_barriers"] <= 30 < many["block_barriers"]
+
+
+def test_nms_padded_needs_no_host():
+    launches = set()
+    for images, classes in ((2, 1), (6, 80)):
+        scene = photo(images * 3000, classes)
+        boxes, scores, idxs = (each.unflatten(0, (images, 3000)) for each in scene)
+        with emulator.machine(capturing=1):
+            counts, _ = counted("nms_padded", boxes, scores, 0.5, 100, idxs)
+        assert counts["host_syncs"] == counts["bytes_to_host"] == 0
+        launches.add(counts["launches"])
+    assert launches == {2}

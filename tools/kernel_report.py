@@ -1,0 +1,68 @@
+"""Compiles the kernels, and prints what ptxas says each needs: python tools/kernel_report.py 90"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import native
+
+
+@dataclass
+class Kernel:
+    name: str
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    ptx: str
+
+
+def number(pattern: str, text: str) -> int:
+    match = re.search(pattern, text)
+    return int(match[1]) if match else 0
+
+
+def short_name(symbol: str) -> str:
+    name = re.sub(
+        r"flashnms::(gpu::)?|\(anonymous namespace\)::", "", native.output_of("c++filt", symbol)
+    )
+    return re.sub(r"^void | (?=>)|\(\w+Job.*|\(Greedy\)", "", name.strip())
+
+
+def kernels_of(source: Path, architecture: int) -> list[Kernel]:
+    """Compiled with the flags of the real build."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [f"-arch=sm_{architecture}", "-cubin", "-Xptxas=-v", "--keep"]
+        command = [*native.nvcc_command(native.find_nvcc() or "nvcc", *flags), str(source)]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if result.returncode:
+            raise native.BuildError(result.stderr)
+        ptx = Path(folder, f"{source.stem}.ptx").read_text()
+    bodies = {body.partition("(")[0]: body for body in ptx.split(".entry ")[1:]}
+    kernels = []
+    for report in result.stderr.split("Compiling entry function '")[1:]:
+        symbol = report.partition("'")[0]
+        needs = (r"(\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem")
+        registers, spilled, shared = (number(pattern, report) for pattern in needs)
+        kernels.append(Kernel(short_name(symbol), registers, spilled, shared, bodies[symbol]))
+    return kernels
+
+
+def kernels(architecture: int) -> list[Kernel]:
+    sources = sorted((native.CSRC / "cuda").glob("*.cu"))
+    return [kernel for source in sources for kernel in kernels_of(source, architecture)]
+
+
+def main() -> None:
+    for architecture in sys.argv[1:] or ["90"]:
+        print(f"{'sm_' + architecture:40} registers  spilled bytes  shared bytes")
+        for each in kernels(int(architecture)):
+            print(
+                f"{each.name:40} {each.registers:9} {each.spilled_bytes:14} {each.shared_bytes:13}"
+            )
+
+
+if __name__ == "__main__":
+    main()
