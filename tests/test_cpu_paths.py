@@ -47,7 +47,7 @@ def check(sixteen_lanes):
     def as_tuple(result):
         return result if isinstance(result, tuple) else (result,)
 
-    def compare(name, *arguments, paths=(b"auto", b"tree"), **options):
+    def compare(name, *arguments, paths=(b"auto", b"tree", b"regions"), **options):
         expected = as_tuple(getattr(reference, name)(*arguments, **options))
         for isa in filter(select, (b"baseline", b"avx2", b"avx512", b"sixteen lanes")):
             for path in paths:
@@ -66,7 +66,7 @@ def check(sixteen_lanes):
 
 
 def test_controls_take_effect_and_refuse_unknown_names(check):
-    few, many = workloads.pile(2000)[:2], workloads.aerial(2000)[:2]
+    few, many = workloads.photo(1000)[:2], workloads.aerial(2000)[:2]
     for path, scene, taken in [
         (b"auto", few, b"scan"),
         (b"auto", many, b"tree"),
@@ -93,7 +93,7 @@ def test_scenes_at_every_threshold(check, scene):
 @pytest.mark.parametrize("scene", SCENES)
 def test_scenes_in_a_deep_tree(check, scene):
     boxes, scores, _ = SCENES[scene](5000)
-    check("nms_assign", boxes, scores, 0.5, paths=[b"auto"])
+    check("nms", boxes, scores, 0.5, paths=[b"auto", b"regions"])
 
 
 def test_sizes_around_every_boundary(check):
@@ -128,7 +128,7 @@ def test_overlaps_within_a_rounding_step_of_the_threshold(check, threshold, dtyp
     boxes = torch.from_numpy(np.repeat(boxes, 16, axis=0))
     scores = torch.from_numpy(rng.random(len(boxes)))
     assert 64 < len(reference.nms(boxes, scores, threshold)) < 128
-    check("nms_assign", boxes, scores, threshold, paths=[b"scan", b"tree"])
+    check("nms", boxes, scores, threshold, paths=[b"scan", b"tree", b"regions"])
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_areas_that_underflow_or_overflow(check, dtype, exponent):
     boxes = (boxes.double() - 600) * 2.0**exponent
     for stretch, metric in itertools.product((1, 2.0**-40), ("iou", "ios")):
         stretched = (boxes * torch.tensor([1, stretch, 1, stretch])).to(dtype)
-        check("nms_assign", stretched, scores, 0.5, metric=metric)
+        check("nms", stretched, scores, 0.5, metric=metric)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -156,6 +156,7 @@ def test_boxes_made_of_special_values(check, seed):
     boxes, scores = torch.from_numpy(boxes.reshape(-1, 4)), torch.tensor(rng.choice(values, 300))
     for threshold, metric in itertools.product((-1.0, 0.0, 0.4), ("iou", "ios")):
         check("nms_assign", boxes, scores, threshold, metric=metric)
+        check("nms", boxes, scores, threshold, metric=metric)
     for threshold, method in [(0.3, "gaussian"), (0.3, "linear"), (-1.0, "linear")]:
         check("soft_nms", boxes, scores, threshold, method=method, score_threshold=-4)
 
@@ -166,6 +167,23 @@ def test_waves_stop_at_the_limit(check, scene):
     for limit, dtype in zip((1, 7, 60, 200), itertools.cycle((torch.float32, torch.float16))):
         check("nms", boxes, scores.to(dtype), 0.4, limit)
         check("batched_nms", boxes, scores.double(), idxs, 0.4, limit, 0.02)
+
+
+@pytest.mark.parametrize("leader", ["piled", "apart", "inverted", "nan"])
+def test_a_pile_among_other_boxes(check, leader):
+    boxes, scores, _ = workloads.pile(1000)
+    boxes[3::10] = workloads.photo(100)[0]
+    boxes[5::100, 0], boxes[7::100, 2] = math.nan, -4
+    scores[{"piled": 998, "apart": 13, "inverted": 107, "nan": 205}[leader]] = 2
+    for threshold, metric in itertools.product((-1.0, 0.5, 0.85), ("iou", "ios")):
+        check("nms_assign", boxes, scores, threshold, metric=metric)
+        check("nms", boxes, scores.double(), threshold, score_threshold=0.1, metric=metric)
+
+
+def test_searches_that_find_more_than_a_batch_holds(check):
+    boxes, scores, _ = workloads.pile(60_000)
+    boxes += 30 * (torch.arange(len(boxes)) % 3)[:, None]
+    check("nms", boxes, scores, 0.5)
 
 
 def test_a_sample_that_holds_only_the_best_scores(check):
@@ -236,6 +254,12 @@ def test_soft(check, scene):
         check("soft_nms", boxes.double(), scores, 0.5, idxs, method, max_output=9)
         negative = (boxes, scores.double() - 0.9, 0.1, idxs, method)
         check("soft_nms", *negative, score_threshold=-0.85, max_output=9)
+
+
+@pytest.mark.parametrize("sigma", [1e-40, 0.003, 0.5, 1e30])
+def test_vector_exponentials_round_as_the_math_library(check, sigma):
+    boxes, scores, _ = workloads.pile(700)
+    check("soft_nms", boxes, scores.double(), sigma=sigma, score_threshold=-1, paths=[b"auto"])
 
 
 LAYOUTS = {

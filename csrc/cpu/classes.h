@@ -43,7 +43,15 @@ struct Source {
       if (boxes.dtype == (sizeof(T) == 4 ? Dtype::f32 : Dtype::f64) && boxes.stride[2] == 1) {
         const T* start = static_cast<const T*>(boxes.data) + image * boxes.stride[0];
         const int64_t step = boxes.stride[1];
-        for (uint32_t i = 0; i < count; ++i) shapes[i] = read<Shape>(start + id(i) * step);
+        constexpr uint32_t kAhead = 32;
+        uint32_t i = 0;
+        if (batch.count > 1 << 16) {
+          for (; i + kAhead < count; ++i) {
+            prefetch(start[id(i + kAhead) * step]);
+            memcpy(shapes + i, start + id(i) * step, sizeof(Shape));
+          }
+        }
+        for (; i < count; ++i) memcpy(shapes + i, start + id(i) * step, sizeof(Shape));
         return;
       }
     }

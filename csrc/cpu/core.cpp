@@ -74,7 +74,7 @@ const char* flashnms_cpu_last_path() { return used_tree ? "tree" : "scan"; }
 
 int flashnms_cpu_force_path(const char* name) {
   int code = 0;
-  for (std::string_view known : {"auto", "scan", "tree", "threads"}) {
+  for (std::string_view known : {"auto", "scan", "tree", "regions", "threads"}) {
     if (known == name) {
       forced = Path(code);
       return 1;

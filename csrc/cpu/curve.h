@@ -26,7 +26,8 @@ class Curve {
       for (uint32_t i = 1; i < count; ++i) depths[i] = kDeepest + 32;
       return;
     }
-    code.by_shape ? encode_shapes(items, count) : encode(items, count, code);
+    code.split == Split::place ? encode(items, count, code)
+                               : encode_bands(items, count, code.split);
     sort_items(items, count, worker_);
     for (uint32_t i = 1; i < count; ++i) {
       const uint64_t differing = key_of(items[i] ^ items[i - 1]);
@@ -42,74 +43,91 @@ class Curve {
 
  private:
   static constexpr int kDeepest = 1000;
-  static constexpr int kMostBits = 30, kAxisBits = 22, kShapeBits = 10;
-  static constexpr T kFar = sizeof(T) == 4 ? T(0x1p124) : T(0x1p1020);
+  static constexpr int kMostBits = 30, kAxisBits = 22, kBandBits = 11;
 
-  struct Point {
-    T at[4];
+  struct Points {
+    Vector<T> at[4];
   };
 
+  enum class Split { place, aspect, area };
+
   struct Code {
-    bool by_shape;
+    Split split;
     int bits;
     T origin[4], scale[4];                      // Map each axis onto kAxisBits bits.
     uint8_t axis[kMostBits], place[kMostBits];  // The source of each bit, from the top.
   };
 
   // x and y are twice the centre. A step in them parts boxes about as much as one in the sides.
-  FLASHNMS_INLINE static Point point_of(const Box<T>& box) {
-    T near[4] = {box.x1, box.y1, box.x2, box.y2};
-    for (T& value : near) value = clamped(value, -kFar, kFar);
-    return {{near[0] + near[2], near[1] + near[3], near[2] - near[0], near[3] - near[1]}};
-  }
-
-  // Roughly log2(width / height), in 256ths.
-  FLASHNMS_INLINE static int aspect_of(const Box<T>& box) {
-    const auto log2 = [](T side) {
-      if constexpr (sizeof(T) == 4) {
-        return int(bit_cast<uint32_t>(side) >> 15 & 0xffff);
-      } else {
-        return int(bit_cast<uint64_t>(side) >> 44 & 0x7ffff);
-      }
+  // Lanes beyond the last item repeat it.
+  FLASHNMS_INLINE Points points_at(const Item* items, uint32_t first, uint32_t count) const {
+    const auto lane_of = [&](uint32_t lane) { return &box_of(items[first + lane]); };
+    const auto lane_or_last = [&](uint32_t lane) {
+      return &box_of(items[lesser(first + lane, count - 1)]);
     };
-    return log2(box.x2 - box.x1) - log2(box.y2 - box.y1);
+    const BoxLanes<T> b =
+        first + kLanes<T> <= count ? gather_boxes<T>(lane_of) : gather_boxes<T>(lane_or_last);
+    const Vector<T> x1 = clamped(b.x1, -far_, far_), x2 = clamped(b.x2, -far_, far_);
+    const Vector<T> y1 = clamped(b.y1, -far_, far_), y2 = clamped(b.y2, -far_, far_);
+    return {{x1 + x2, y1 + y2, x2 - x1, y2 - y1}};
   }
 
-  // Aspects from 1/4 to 4 are one shape, from 4 to 64 the next, and so on.
-  FLASHNMS_INLINE static uint32_t shape_of(int aspect) {
-    return uint32_t(clamped((aspect + 512 + (1 << 19)) >> 10, 0, (1 << kShapeBits) - 1));
+  // Roughly log2(side), in 256ths of an octave.
+  FLASHNMS_INLINE static int octaves(T side) {
+    if constexpr (sizeof(T) == 4) {
+      return int(bit_cast<uint32_t>(side) >> 15 & 0xffff);
+    } else {
+      return int(bit_cast<uint64_t>(side) >> 44 & 0x7ffff);
+    }
+  }
+
+  FLASHNMS_INLINE static int measure(Split split, const Box<T>& box) {
+    const int width = octaves(box.x2 - box.x1), height = octaves(box.y2 - box.y1);
+    return split == Split::aspect ? width - height : width + height;
+  }
+
+  // A band is four octaves of aspect or of area. Square boxes lie in the middle of one.
+  FLASHNMS_INLINE static uint32_t band_of(int measure) {
+    return uint32_t(measure + 512 + (1 << 19)) >> 10;
   }
 
   const Box<T>& box_of(Item item) const { return boxes_[index_of(item)]; }
 
   // False if the boxes cannot be told apart.
   bool fit(const Item* items, uint32_t count, Code& code) const {
-    // One scale cannot suit both tall and wide boxes, so a mixture is first split by shape.
-    const uint32_t samples = lesser(count / 4, 64u);
-    int sum = 0, least = INT32_MAX, most = INT32_MIN;
-    for (uint32_t i = 0; i < samples; ++i) {
-      const int aspect = aspect_of(box_of(items[i * (count / samples)]));
-      sum += aspect, least = lesser(least, aspect), most = greater(most, aspect);
+    // No one scale suits boxes of very different shapes or sizes, so those are first parted.
+    const int samples = int(lesser(count / 4, 64u));
+    int mean = 0;
+    for (int i = 0; i < 2; ++i) {
+      code = {i == 0 ? Split::area : Split::aspect, kBandBits, {}, {}, {}, {}};
+      int values[64], deviation = 0;
+      mean = 0;
+      for (int k = 0; k < samples; ++k) {
+        mean += values[k] = measure(code.split, box_of(items[k * (count / samples)]));
+      }
+      mean /= samples;
+      for (int k = 0; k < samples; ++k) deviation += greater(values[k] - mean, mean - values[k]);
+      // Values within one band deviate by two octaves at most, so this always parts some.
+      if (deviation > 640 * samples) return true;
     }
-    code.by_shape = most - least > 10 * 256 && shape_of(least) != shape_of(most);
-    code.bits = kShapeBits;
-    if (code.by_shape) return true;
 
-    Point low = point_of(box_of(items[0])), high = low;
-    for (uint32_t i = 1; i < count; ++i) {
-      const Point point = point_of(box_of(items[i]));
+    code.split = Split::place;
+    Points low = points_at(items, 0, count), high = low;
+    for (uint32_t first = kLanes<T>; first < count; first += kLanes<T>) {
+      const Points point = points_at(items, first, count);
       for (int axis = 0; axis < 4; ++axis) {
         low.at[axis] = lesser(low.at[axis], point.at[axis]);
         high.at[axis] = greater(high.at[axis], point.at[axis]);
       }
     }
-    const double typical_aspect = exp2(clamped(sum / (256.0 * samples), -200.0, 200.0));
+    const double typical_aspect = exp2(clamped(mean / 256.0, -200.0, 200.0));
     double sides[4];
     int used[4] = {};
     for (int axis = 0; axis < 4; ++axis) {
-      const T side = high.at[axis] - low.at[axis], scale = T((1 << kAxisBits) - 1) / side;
+      code.origin[axis] = least_lane<T>(low.at[axis]);
+      const T side = -least_lane<T>(-high.at[axis]) - code.origin[axis];
+      const T scale = T((1 << kAxisBits) - 2) / side;
       const bool usable = is_finite(scale);
-      code.origin[axis] = low.at[axis];
       code.scale[axis] = usable ? scale : 0;
       sides[axis] = usable ? side * (axis % 2 ? typical_aspect : 1) : 0;
     }
@@ -128,23 +146,21 @@ class Curve {
     return code.bits > 0;
   }
 
-  void encode_shapes(Item* items, uint32_t count) const {
+  void encode_bands(Item* items, uint32_t count, Split split) const {
     for (uint32_t i = 0; i < count; ++i) {
-      items[i] = make_item(shape_of(aspect_of(box_of(items[i]))), index_of(items[i]));
+      items[i] = make_item(band_of(measure(split, box_of(items[i]))), index_of(items[i]));
     }
   }
 
   void encode(Item* items, uint32_t count, const Code& code) const {
-    constexpr uint32_t kBatch = 32;
+    constexpr uint32_t kBatch = 4 * kLanes<int32_t>;
     for (uint32_t first = 0; first < count; first += kBatch) {
-      Box<T> batch[kBatch];
-      for (uint32_t i = 0; i < kBatch; ++i) batch[i] = box_of(items[lesser(first + i, count - 1)]);
       int32_t cells[4][kBatch];
-      for (uint32_t i = 0; i < kBatch; ++i) {
-        const Point point = point_of(batch[i]);
+      for (uint32_t i = 0; i < kBatch; i += kLanes<T>) {
+        const Points point = points_at(items, first + i, count);
         for (int axis = 0; axis < 4; ++axis) {
-          const int32_t cell = int32_t((point.at[axis] - code.origin[axis]) * code.scale[axis]);
-          cells[axis][i] = lesser(cell, (1 << kAxisBits) - 1);
+          const Vector<T> cell = (point.at[axis] - code.origin[axis]) * code.scale[axis];
+          write(cells[axis] + i, __builtin_convertvector(cell, Lanes<int32_t, kLanes<T>>));
         }
       }
       Vector<int32_t> keys[kBatch / kLanes<int32_t>] = {};
@@ -165,6 +181,7 @@ class Curve {
 
   const Box<T>* boxes_;
   Worker& worker_;
+  const Vector<T> far_ = splat(T(sizeof(T) == 4 ? 0x1p124 : 0x1p1020));  // No sum overflows.
 };
 
 }  // namespace flashnms::cpu::FLASHNMS_ISA

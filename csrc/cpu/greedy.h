@@ -1,143 +1,200 @@
-// Greedy NMS on the boxes of one class, which come in rank order.
+// Greedy NMS on the boxes of one class, which come in rank order: a scan, then a tree.
 #pragma once
 
+#include "scan.h"
 #include "tree.h"
 
 namespace flashnms::cpu::FLASHNMS_ISA {
 
+// Greedy NMS through a tree. A box that is kept searches it, and takes out itself and those that
+// it drops, so what is left in the tree is undecided.
 template <class Rule>
-struct Group {
+class Sweep {
   using T = typename Rule::Real;
 
-  Rule rule;
-  uint32_t count;
-  const Box<T>* boxes;                 // kWidth more can be read.
-  const typename Rule::Shape* shapes;  // The boxes themselves, unless they are only bounds.
-  uint8_t* kept;                       // Out. kWidth more can be written.
-  uint32_t* keepers;                   // Optional. Holds each index; a dropped box's is replaced.
+ public:
+  // Settles the boxes from `settled` on. Those kept before them go into the tree with them.
+  static void run(const Group<Rule>& group, uint32_t settled, Worker& worker) {
+    const Arena::Scope scope(worker.arena);
+    worker.arena.reserve(group.count * (Tree<T>::kBytesPerBox + sizeof(Item)));
+    Item* items = worker.arena.take<Item>(group.count);
+    const uint32_t count = list_undecided(group, settled, items);
+    if (count == 0) return;
+    Sweep sweep(group, items, count, worker);
 
-  // Fills the block from box `first` on, and returns its active lanes.
-  FLASHNMS_INLINE Mask load(uint32_t first, Block<T>& block) const {
-    const Box<T>* from = boxes + first;
-    for (uint32_t lane = 0; lane < kWidth; ++lane) block.set(lane, from[lane]);
-    return rule.active(block) & first_lanes(count - first);
+    // Keeping a box out of turn could take a dropped one from its rightful keeper.
+    const bool forced = worker.call.forced == Path::regions;
+    if (!group.keepers && (forced || count > kMostInCache)) {
+      sweep.by_region(forced ? 4 : kRegionLeaves, worker);
+    }
+    sweep.by_rank(items);
   }
 
-  // Which lanes of `hits` the kept box `better` drops. `index(lane)` is the box in a lane.
-  template <class Index>
-  FLASHNMS_INLINE Mask drop(uint32_t better, Mask hits, Index index) const {
-    if (Rule::kExact && !keepers) return hits;
-    for (Mask rest = hits; rest; rest &= rest - 1) {
-      const uint32_t worse = index(first_lane(rest));
-      bool dropped = true;
-      if constexpr (!Rule::kExact) {
-        dropped = better < worse && rule.confirm(shapes[better], shapes[worse]);
+ private:
+  static constexpr uint32_t kBatch = Tree<T>::kMostQueries;
+  static constexpr uint32_t kMostInCache = 1 << 17, kRegionLeaves = 1024;
+
+  // Boxes that search together.
+  struct Queries {
+    Box<T> boxes[kBatch];
+    T areas[kBatch];
+    uint32_t slots[kBatch], indices[kBatch], count = 0;
+  };
+
+  Sweep(const Group<Rule>& group, Item* items, uint32_t count, Worker& worker)
+      : group_(group), tree_(group.boxes, items, count, group.rule.reach(), worker) {}
+
+  // Leaves `kept` set for only those boxes that need no tree to be kept.
+  static uint32_t list_undecided(const Group<Rule> group, uint32_t settled, Item* items) {
+    uint32_t count = 0;
+    for (uint32_t first = 0; first < group.count; first += kWidth) {
+      Block<T> block;
+      Mask active = group.load(first, block);
+      if (first >= settled && active == first_lanes(kWidth)) {
+        for (size_t lane = 0; lane < kWidth; ++lane) items[count + lane] = first + lane;
+        memset(group.kept + first, 0, kWidth);
+        count += kWidth;
+        continue;
       }
-      if (!dropped) hits ^= rest & -rest;
-      if (dropped && keepers) keepers[worse] = better;
+      for (uint32_t i = first; i < lesser(first + kWidth, group.count); ++i, active >>= 1) {
+        const bool standing = i >= settled || group.kept[i];
+        group.kept[i] = standing && !(active & 1);
+        items[count] = i;
+        count += standing & active;
+      }
     }
-    return hits;
-  }
-};
-
-// Tests each block of boxes against every box kept so far, until more than `most_kept` are.
-// Returns how many boxes it has settled.
-template <class Rule>
-uint32_t scan(const Group<Rule> group, uint32_t most_kept, Arena& arena) {
-  const Arena::Scope scope(arena);
-  uint32_t* kept = arena.take<uint32_t>(lesser(group.count, most_kept) + kWidth);
-  uint32_t kept_count = 0, first = 0;
-  for (; first < group.count && kept_count < most_kept; first += kWidth) {
-    Block<typename Rule::Real> block;
-    const Mask active = group.load(first, block);
-    Mask open = active;
-    const auto apply = [&](uint32_t better) __attribute__((always_inline)) {
-      const Mask hits = group.rule.hits(group.boxes[better], block) & open;
-      open ^= group.drop(better, hits, [&](uint32_t lane) { return first + lane; });
-    };
-    for (uint32_t k = 0; k < kept_count; ++k) apply(kept[k]);
-    for (uint32_t lane = 0; lane < kWidth; ++lane) group.kept[first + lane] = 0;
-    for (Mask odd = ~active & first_lanes(group.count - first); odd; odd &= odd - 1) {
-      group.kept[first + first_lane(odd)] = 1;
-    }
-    while (open) {
-      const uint32_t better = kept[kept_count++] = first + first_lane(open);
-      group.kept[better] = 1;
-      open &= open - 1;
-      apply(better);
-    }
-  }
-  return lesser(first, group.count);
-}
-
-// Settles the boxes from `settled` on. They and the boxes kept before them go into a tree, from
-// which each box that is kept removes those that it drops.
-template <class Rule>
-void sweep(const Group<Rule> group, uint32_t settled, Worker& worker) {
-  using T = typename Rule::Real;
-  constexpr uint32_t kBatch = Tree<T>::kMostQueries;
-  const Arena::Scope scope(worker.arena);
-  worker.arena.reserve(group.count * (Tree<T>::kBytesPerBox + 12));
-  uint32_t* slots = worker.arena.take<uint32_t>(group.count);
-  Item* items = worker.arena.take<Item>(group.count);
-
-  // Boxes outside the tree get a slot that is emptied before they come up.
-  uint32_t count = 0;
-  for (uint32_t first = 0; first < group.count; first += kWidth) {
-    Block<T> block;
-    Mask chosen = group.load(first, block);
-    const uint32_t size = lesser(kWidth, group.count - first);
-    if (first >= settled && chosen == first_lanes(kWidth)) {
-      for (uint32_t lane = 0; lane < kWidth; ++lane) items[count + lane] = first + lane;
-      memset(group.kept + first, 0, kWidth);
-      count += kWidth;
-      continue;
-    }
-    for (uint32_t index = first; index < first + size; ++index, chosen >>= 1) {
-      const bool undropped = index >= settled || group.kept[index];
-      group.kept[index] = undropped && !(chosen & 1);
-      slots[index] = UINT32_MAX;
-      items[count] = index;
-      count += undropped & chosen;
-    }
-  }
-  if (count == 0) return;
-  Tree<T> tree(group.boxes, items, count, group.rule.reach(), worker);
-  for (uint32_t leaf = 0; leaf < tree.leaf_count(); ++leaf) {
-    for (uint32_t slot = (leaf + 1) * kWidth, i = 0; i < kWidth; ++i)
-      --slot, slots[tree.member(slot)] = slot;
+    return count;
   }
 
-  // The boxes of a batch search together, and one that an earlier one drops has searched in vain.
-  for (uint32_t next = 0, wanted = kBatch; next < group.count;) {
-    uint32_t indices[kBatch], own_slots[kBatch], size = 0;
-    for (; next < group.count && size < wanted; ++next) {
-      if (slots[next] == UINT32_MAX) continue;
-      indices[size] = next;
-      size += tree.holds(slots[next]);
+  // Calls `visit(query, leaf, hits)` with the boxes that each query hits, itself apart.
+  template <class Visit>
+  FLASHNMS_INLINE void search(Queries& queries, Visit visit) {
+    for (uint32_t query = 0; query < queries.count; ++query) {
+      queries.boxes[query] = tree_.box(queries.slots[query]);
+      queries.areas[query] = queries.boxes[query].area();
+      queries.indices[query] = tree_.member(queries.slots[query]);
     }
-    Box<T> queries[kBatch];
-    for (uint32_t query = 0; query < size; ++query) {
-      queries[query] = group.boxes[indices[query]];
-      own_slots[query] = slots[indices[query]];
-    }
-    tree.search(queries, size, [&, group](uint32_t query, uint32_t leaf) {
-      const uint32_t own = own_slots[query];
+    const auto test = [&, rule = group_.rule](uint32_t query, uint32_t leaf) {
+      const uint32_t own = queries.slots[query];
       const Mask itself = Mask(own / kWidth == leaf) << own % kWidth;
-      const Mask open = tree.live(leaf) & ~itself & -Mask(tree.holds(own));
-      const Mask hits = group.rule.hits(queries[query], tree.leaf(leaf)) & open;
-      const auto index = [&](uint32_t lane) { return tree.member(leaf * kWidth + lane); };
-      tree.remove(leaf, group.drop(indices[query], hits, index));
-    });
-    uint32_t kept = 0;
-    for (uint32_t query = 0; query < size; ++query) {
-      const uint32_t own = own_slots[query];
-      kept += group.kept[indices[query]] = tree.holds(own);
-      tree.remove(own / kWidth, Mask(1) << own % kWidth);
-    }
-    wanted = clamped(2 * kept, 1u, kBatch);
+      return rule.hits(queries.boxes[query], queries.areas[query], tree_.leaf(leaf)) & ~itself;
+    };
+    tree_.search(queries.boxes, queries.count, test, visit);
   }
-}
+
+  // A box that another of its batch drops has searched in vain, so batches follow what they keep.
+  static uint32_t batch_after(uint32_t kept) { return lesser(2 * kept + 1, kBatch); }
+
+  // Settles all that is left.
+  void by_rank(Item* slots) {
+    constexpr Item kNone = ~Item(0);
+    const uint32_t count = group_.count;
+    memset(slots, 0xff, count * sizeof(Item));
+    for (uint32_t leaf = 0; leaf < tree_.leaf_count(); ++leaf) {
+      for (Mask live = tree_.live(leaf); live; live &= live - 1) {
+        const uint32_t slot = leaf * kWidth + first_lane(live);
+        slots[tree_.member(slot)] = slot;
+      }
+    }
+    for (uint32_t next = 0, wanted = 1; next < count;) {
+      Queries queries;
+      uint32_t size = 0;
+      for (; next < count && size < wanted; ++next) {
+        if (slots[next] == kNone) continue;
+        queries.slots[size] = uint32_t(slots[next]);
+        size += tree_.holds(uint32_t(slots[next]));
+      }
+      queries.count = size;
+      search(queries, [&, group = group_](uint32_t query, uint32_t leaf, Mask hits) {
+        hits &= tree_.live(leaf) & -Mask(tree_.holds(queries.slots[query]));
+        const auto index = [&](uint32_t lane) { return tree_.member(leaf * kWidth + lane); };
+        tree_.remove(leaf, group.drop(queries.indices[query], hits, index));
+      });
+      uint32_t kept = 0;
+      for (uint32_t query = 0; query < size; ++query) {
+        kept += keep_if(tree_.holds(queries.slots[query]), queries, query);
+      }
+      wanted = batch_after(kept);
+    }
+  }
+
+  // In rank order, each search of a large tree would miss the cache. This pass takes one region of
+  // leaves at a time instead: a box that no undecided better box overlaps is kept, whatever its
+  // turn. The others, near the regions' borders, are left for by_rank().
+  void by_region(uint32_t region_leaves, Worker& worker) {
+    // Boxes that a search has hit. They do not search here, or a pile would search once a box.
+    uint16_t* met = worker.arena.take_zeros<uint16_t>(tree_.leaf_count());
+    Item* order = worker.arena.take<Item>(lesser(region_leaves, tree_.leaf_count()) * kWidth);
+    for (uint32_t first = 0; first < tree_.leaf_count(); first += region_leaves) {
+      uint32_t count = 0;
+      for (uint32_t leaf = first; leaf < lesser(first + region_leaves, tree_.leaf_count());
+           ++leaf) {
+        for (Mask open = tree_.live(leaf) & ~met[leaf]; open; open &= open - 1) {
+          const uint32_t slot = leaf * kWidth + first_lane(open);
+          order[count++] = make_item(tree_.member(slot), slot);
+        }
+      }
+      sort_items(order, count, worker);
+      for (uint32_t next = 0, wanted = 1; next < count;) {
+        Queries queries;
+        uint32_t size = 0;
+        for (; next < count && size < wanted; ++next) {
+          const uint32_t slot = queries.slots[size] = index_of(order[next]);
+          size += ~met[slot / kWidth] >> slot % kWidth & 1;
+        }
+        queries.count = size;
+        wanted = batch_after(keep_unopposed(queries, met));
+      }
+    }
+  }
+
+  // Returns how many of the queries it has kept.
+  uint32_t keep_unopposed(Queries& queries, uint16_t* met) {
+    constexpr uint32_t kMostFinds = 1024;
+    struct Find {
+      uint32_t query, leaf;
+      Mask hits;
+    } finds[kMostFinds + 1];
+    uint32_t found = 0;
+    uint64_t opposed = 0;
+    static_assert(kBatch <= 64);
+    search(queries, [&](uint32_t query, uint32_t leaf, Mask hits) {
+      const uint32_t index = queries.indices[query];
+      if constexpr (!Rule::kExact) {
+        for (Mask rest = hits; rest; rest &= rest - 1) {
+          const uint32_t other = tree_.member(leaf * kWidth + first_lane(rest));
+          const auto* shapes = group_.shapes;
+          if (!group_.rule.confirm(shapes[lesser(index, other)], shapes[greater(index, other)])) {
+            hits ^= rest & -rest;
+          }
+        }
+      }
+      met[leaf] |= hits;
+      finds[found] = {query, leaf, hits};
+      opposed |= uint64_t((hits & tree_.below(leaf, index)) | (found == kMostFinds) ? 1 : 0)
+                 << query;
+      found += found < kMostFinds;
+    });
+    for (uint32_t i = 0; i < found; ++i) {
+      tree_.remove(finds[i].leaf, finds[i].hits & (Mask(opposed >> finds[i].query & 1) - 1));
+    }
+    uint32_t kept = 0;
+    for (uint32_t query = 0; query < queries.count; ++query) {
+      kept += keep_if(!(opposed >> query & 1), queries, query);
+    }
+    return kept;
+  }
+
+  FLASHNMS_INLINE bool keep_if(bool kept, const Queries& queries, uint32_t query) {
+    const uint32_t slot = queries.slots[query];
+    group_.kept[queries.indices[query]] = kept;
+    tree_.remove(slot / kWidth, Mask(kept) << slot % kWidth);
+    return kept;
+  }
+
+  const Group<Rule> group_;
+  Tree<T> tree_;
+};
 
 // A box costs the scan in proportion to the boxes kept, and the tree about as much as this many.
 constexpr uint32_t kMostScanned = 192;
@@ -146,10 +203,10 @@ template <class Rule>
 void suppress(const Group<Rule>& group, Worker& worker) {
   const Path forced = worker.call.forced;
   uint32_t most_kept = group.count <= 3 * kMostScanned ? group.count : kMostScanned;
-  if (forced == Path::tree) most_kept = group.count > 2 * kWidth;
+  if (forced == Path::tree || forced == Path::regions) most_kept = group.count > 2 * kWidth;
   if (forced == Path::scan || !group.rule.prunes()) most_kept = group.count;
   const uint32_t settled = scan(group, most_kept, worker.arena);
-  if (settled < group.count) sweep(group, settled, worker);
+  if (settled < group.count) Sweep<Rule>::run(group, settled, worker);
 }
 
 }  // namespace flashnms::cpu::FLASHNMS_ISA

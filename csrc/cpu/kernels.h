@@ -6,7 +6,7 @@
 namespace flashnms::cpu {
 
 // What a call may be forced to do, so that tests reach at small sizes what large inputs reach.
-enum class Path { automatic, scan, tree, threads };
+enum class Path { automatic, scan, tree, regions, threads };
 
 struct Call {
   const Host& host;

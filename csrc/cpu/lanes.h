@@ -103,6 +103,43 @@ FLASHNMS_INLINE Vector<float> read_bfloats(const uint16_t* from) {
 #endif
 }
 
+template <class T>
+struct BoxLanes {
+  Vector<T> x1, y1, x2, y2;
+};
+
+// The box that `address(lane)` points to, in each lane.
+template <class T, class Address>
+FLASHNMS_INLINE BoxLanes<T> gather_boxes(Address address) {
+#if FLASHNMS_VECTOR_BYTES == 32 && defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) {
+    const auto pair = [&](int at) {
+      return _mm256_loadu2_m128(&address(at + 4)->x1, &address(at)->x1);
+    };
+    const __m256 a = pair(0), b = pair(1), c = pair(2), d = pair(3);
+    const __m256 low_ab = _mm256_unpacklo_ps(a, b), high_ab = _mm256_unpackhi_ps(a, b);
+    const __m256 low_cd = _mm256_unpacklo_ps(c, d), high_cd = _mm256_unpackhi_ps(c, d);
+    return {_mm256_shuffle_ps(low_ab, low_cd, 0x44), _mm256_shuffle_ps(low_ab, low_cd, 0xee),
+            _mm256_shuffle_ps(high_ab, high_cd, 0x44), _mm256_shuffle_ps(high_ab, high_cd, 0xee)};
+  }
+#endif
+  BoxLanes<T> boxes = {};
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes<T>; ++lane) {
+    const Box<T>& box = *address(lane);
+    boxes.x1[lane] = box.x1, boxes.y1[lane] = box.y1;
+    boxes.x2[lane] = box.x2, boxes.y2[lane] = box.y2;
+  }
+  return boxes;
+}
+
+template <class T>
+FLASHNMS_INLINE void prefetch(const T& object) {
+  for (size_t at = 0; at < sizeof(T); at += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(&object) + at);
+  }
+}
+
 // The mask of kWidth lanes, from `test(first lane)` on each vector of them.
 template <class T, class Test>
 FLASHNMS_INLINE Mask mask_of(Test test) {

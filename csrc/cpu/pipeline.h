@@ -7,13 +7,18 @@
 
 namespace flashnms::cpu::FLASHNMS_ISA {
 
-// Settles whole classes. `members` index `items`; kept[i] is set for items[i], and keepers[id].
+// Settles whole classes. `members` index `items`; kept[i] is cleared if items[i] is dropped.
 template <class Rule, class Batch>
 void settle_classes(const Source<Batch>& source, const Rule& rule, const Item* items,
                     const Item* members, uint32_t count, uint8_t* kept, int64_t* keepers,
                     Worker& worker) {
   using T = typename Rule::Real;
   using Shape = typename Rule::Shape;
+  uint32_t repeats = 0;
+  for (uint32_t i = 1; i < count && !repeats; ++i)
+    repeats = key_of(members[i] ^ members[i - 1]) == 0;
+  if (!repeats && !keepers) return;
+
   Arena& arena = worker.arena;
   const auto id = [=](uint32_t i) { return index_of(items[index_of(members[i])]); };
   arena.reserve(count * (sizeof(Shape) + (Rule::kExact ? 0 : sizeof(Box<T>)) + 5) + 2048);
@@ -49,12 +54,14 @@ template <class Rule, class Batch>
 uint32_t settle(const Source<Batch>& source, const Rule& rule, Item* items, uint32_t count,
                 int64_t* keepers, Worker& worker) {
   if (!(rule.threshold < 1)) {
-    for (uint32_t i = 0; keepers && i < count; ++i) keepers[i] = i;
+    for (uint32_t i = 0; keepers && i < count; ++i)
+      keepers[index_of(items[i])] = index_of(items[i]);
     return count;
   }
   const Arena::Scope scope(worker.arena);
   const Item* members = by_class(source, items, count, worker);
   uint8_t* kept = worker.arena.take<uint8_t>(count);
+  memset(kept, 1, count);
   for_class_runs(members, count, 1 << 13, worker, [&](uint32_t begin, uint32_t end, Worker& own) {
     settle_classes(source, rule, items, members + begin, end - begin, kept, keepers, own);
   });
@@ -64,6 +71,49 @@ uint32_t settle(const Source<Batch>& source, const Rule& rule, Item* items, uint
     kept_count += kept[i];
   }
   return kept_count;
+}
+
+// Where a sample shows that one box drops most others, takes out those that the best box drops,
+// in the order in which they lie, so that they are never sorted.
+template <class T>
+void clear_pile(const Source<Candidates>& source, const UprightRule<T>& rule, Ranking& ranking,
+                int64_t* keepers) {
+  constexpr uint32_t kChunk = 16 * kWidth;
+  if (ranking.count < kChunk || source.has_classes()) return;
+  Item* const items = ranking.items;
+  const uint32_t count = ranking.count;
+  Box<T> boxes[kChunk], box;
+  Block<T> block;
+  const auto hits_from = [&](uint32_t first) {
+    block.fill([&](uint32_t lane) { return boxes + first + lane; });
+    return rule.hits(box, box.area(), block) & rule.active(block);
+  };
+  const auto sample = [&](uint32_t i) { return index_of(items[share(count, i, kWidth + 1)]); };
+  source.fetch_shapes(kWidth + 1, sample, boxes);
+  box = boxes[kWidth];
+  if (__builtin_popcount(hits_from(0)) < int(kWidth / 2)) return;
+
+  uint32_t place = 0;
+  if (ranking.order != Order::by_rank) {
+    Item best = items[0];
+    for (uint32_t i = 0; i < count; ++i) {
+      if (items[i] < best) best = items[place = i];
+    }
+  }
+  source.fetch_shapes(1, [&](uint32_t) { return index_of(items[place]); }, &box);
+  if (!is_solid(box)) return;
+  for (uint32_t id = 0; keepers && id < count; ++id) keepers[id] = index_of(items[place]);
+  uint32_t left = 0;
+  for (uint32_t chunk = 0; chunk < count; chunk += kChunk) {
+    const uint32_t size = lesser(kChunk, count - chunk);
+    source.fetch_shapes(size, [=](uint32_t i) { return index_of(items[chunk + i]); }, boxes);
+    for (uint32_t first = 0; first < size; first += kWidth) {
+      Mask stay = ~hits_from(first) & first_lanes(size - first);
+      if (place - (chunk + first) < kWidth) stay |= Mask(1) << place % kWidth;
+      for (; stay; stay &= stay - 1) items[left++] = items[chunk + first + first_lane(stay)];
+    }
+  }
+  ranking.count = left;
 }
 
 // What select() usually takes from the arena, with the ranking's own items.
@@ -83,6 +133,9 @@ size_t bytes_to_select(size_t count, size_t limit) {
 template <class Rule, class Batch>
 uint32_t select(const Source<Batch>& source, const Rule& rule, Ranking& ranking, int64_t top,
                 int64_t limit, int64_t* keepers, Worker& worker) {
+  if constexpr (Rule::kExact && std::is_same_v<Batch, Candidates>) {
+    if (limit >= ranking.count) clear_pile(source, rule, ranking, keepers);
+  }
   top = lesser<int64_t>(top, ranking.count);
   limit = lesser(limit, top);
   int64_t done = 0, kept = 0;

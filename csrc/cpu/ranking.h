@@ -11,16 +11,17 @@ enum class Order { any, by_id, by_rank };
 class Ranking {
  public:
   Item* const items;
-  const uint32_t count;
+  uint32_t count;  // May be lowered before any item is placed.
+  const Order order;
 
   Ranking(Item* items, uint32_t count, Order order)
-      : items(items), count(count), order_(order), ranked_(order == Order::by_rank ? count : 0) {}
+      : items(items), count(count), order(order), ranked_(order == Order::by_rank ? count : 0) {}
 
   // Puts the best `wanted` items in their places. Items that an earlier call placed are not read.
   void rank_first(uint32_t wanted, Worker& worker) {
     for (uint32_t caution = 1; ranked_ < wanted; caution *= 2) {
       const uint32_t chosen = bring_forward(wanted - ranked_, caution, worker);
-      (order_ == Order::any ? sort_items_fully : sort_items)(items + ranked_, chosen, worker);
+      (order == Order::any ? sort_items_fully : sort_items)(items + ranked_, chosen, worker);
       ranked_ += chosen;
     }
   }
@@ -51,7 +52,6 @@ class Ranking {
     return uint32_t(end - best);
   }
 
-  Order order_;
   uint32_t ranked_;
 };
 

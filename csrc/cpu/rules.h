@@ -2,7 +2,7 @@
 //
 //   Real, Shape       the type of a coordinate, and of a candidate as the source gives it
 //   active(block)     the lanes that may drop or be dropped; the others are simply kept
-//   hits(box, block)  the active lanes that the box may drop
+//   hits(box, its area, block)  the active lanes that the box may drop
 //   kExact            whether it drops them all; if not, confirm(better, worse) has the last word
 //   prunes(), reach() whether a tree may be used, and what it may assume
 #pragma once
@@ -13,16 +13,18 @@
 namespace flashnms::cpu::FLASHNMS_ISA {
 
 template <class T>
-struct BoxLanes {
-  Vector<T> x1, y1, x2, y2;
-};
-
-template <class T>
 struct alignas(64) Block {
   T x1[kWidth], y1[kWidth], x2[kWidth], y2[kWidth];
 
-  FLASHNMS_INLINE void set(uint32_t lane, const Box<T>& box) {
-    x1[lane] = box.x1, y1[lane] = box.y1, x2[lane] = box.x2, y2[lane] = box.y2;
+  // `address(lane)` points to the box for each lane.
+  template <class Address>
+  FLASHNMS_INLINE void fill(Address address) {
+#pragma GCC unroll 8
+    for (uint32_t first = 0; first < kWidth; first += kLanes<T>) {
+      const BoxLanes<T> b = gather_boxes<T>([&](uint32_t lane) { return address(first + lane); });
+      write(x1 + first, b.x1), write(y1 + first, b.y1);
+      write(x2 + first, b.x2), write(y2 + first, b.y2);
+    }
   }
   FLASHNMS_INLINE BoxLanes<T> lanes(uint32_t first) const {
     return {read_lanes(x1 + first), read_lanes(y1 + first), read_lanes(x2 + first),
@@ -71,6 +73,7 @@ struct UprightRule {
 
   Metric metric;
   T threshold;
+  T zero = 0;  // Against a literal 0, GCC spends two instructions on a maximum.
 
   bool prunes() const { return threshold >= 0; }
   Reach<T> reach() const {
@@ -86,20 +89,45 @@ struct UprightRule {
     });
   }
 
-  FLASHNMS_INLINE Mask hits(const Box<T>& box, const Block<T>& block) const {
-    const BoxLanes<T> a = {splat(box.x1), splat(box.y1), splat(box.x2), splat(box.y2)};
-    const Vector<T> area = (a.x2 - a.x1) * (a.y2 - a.y1);
-    const auto above = [&](auto divisor) {
-      return mask_of<T>([&](uint32_t lane) {
-        const BoxLanes<T> b = block.lanes(lane);
-        const Vector<T> width = greater(Vector<T>{}, lesser(a.x2, b.x2) - greater(a.x1, b.x1));
-        const Vector<T> height = greater(Vector<T>{}, lesser(a.y2, b.y2) - greater(a.y1, b.y1));
-        const Vector<T> inter = width * height;
-        return inter / divisor((b.x2 - b.x1) * (b.y2 - b.y1), inter) > threshold;
-      });
+  // Returns `use(measure)`, where `measure(box, its area, lanes)` gives the overlaps.
+  template <class Use>
+  FLASHNMS_INLINE Mask with_metric(Use use) const {
+    const auto inter = [none = splat(zero)](const Box<T>& a, const BoxLanes<T>& b) {
+      return greater(none, lesser(b.x2, splat(a.x2)) - greater(b.x1, splat(a.x1))) *
+             greater(none, lesser(b.y2, splat(a.y2)) - greater(b.y1, splat(a.y1)));
     };
-    if (metric == Metric::ios) return above([&](auto other, auto) { return lesser(area, other); });
-    return above([&](auto other, auto inter) { return (area + other) - inter; });
+    if (metric == Metric::ios) {
+      return use([=](const Box<T>& a, T area, const BoxLanes<T>& b) {
+        return inter(a, b) / lesser((b.x2 - b.x1) * (b.y2 - b.y1), splat(area));
+      });
+    }
+    return use([=](const Box<T>& a, T area, const BoxLanes<T>& b) {
+      const Vector<T> shared = inter(a, b);
+      return shared / ((area + (b.x2 - b.x1) * (b.y2 - b.y1)) - shared);
+    });
+  }
+
+  FLASHNMS_INLINE Mask hits(const Box<T>& box, T area, const Block<T>& block) const {
+    return with_metric([&](auto measure) __attribute__((always_inline)) {
+      return mask_of<T>(
+          [&](uint32_t lane) { return measure(box, area, block.lanes(lane)) > threshold; });
+    });
+  }
+
+  // The lanes that any of the boxes hits.
+  FLASHNMS_INLINE Mask any_hits(const Box<T>* boxes, const T* areas, uint32_t count,
+                                const Block<T>& block) const {
+    return with_metric([&](auto measure) __attribute__((always_inline)) {
+      Vector<T> most[kWidth / kLanes<T>];
+      for (Vector<T>& lanes : most) lanes = splat(-kInfinity<T>);
+      for (size_t k = 0; k < count; ++k) {
+#pragma GCC unroll 8
+        for (uint32_t i = 0; i < kWidth / kLanes<T>; ++i) {
+          most[i] = greater(most[i], measure(boxes[k], areas[k], block.lanes(i * kLanes<T>)));
+        }
+      }
+      return mask_of<T>([&](uint32_t lane) { return most[lane / kLanes<T>] > threshold; });
+    });
   }
 };
 
@@ -127,7 +155,7 @@ struct RotatedRule {
         [&](uint32_t lane) { return block.lanes(lane).x1 <= block.lanes(lane).x2; });
   }
 
-  FLASHNMS_INLINE Mask hits(const Box<double>& a, const Block<double>& block) const {
+  FLASHNMS_INLINE Mask hits(const Box<double>& a, double, const Block<double>& block) const {
     return mask_of<double>([&](uint32_t lane) {
       const BoxLanes<double> b = block.lanes(lane);
       return (a.x1 <= b.x2) & (b.x1 <= a.x2) & (a.y1 <= b.y2) & (b.y1 <= a.y2);

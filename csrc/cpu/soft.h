@@ -2,6 +2,7 @@
 #pragma once
 
 #include "classes.h"
+#include "factors.h"
 #include "tree.h"
 
 namespace flashnms::cpu::FLASHNMS_ISA {
@@ -40,24 +41,27 @@ class SoftClass {
       game.replay(pick.slot / kWidth);
       const Box<T>& place = places[pick.index];
       if (!is_solid(place)) continue;
-      tree.search(&place, 1, [&](uint32_t, uint32_t leaf) {
-        bool changed = false;
-        Mask gone = 0, hits = rule.hits(place, tree.leaf(leaf)) & tree.live(leaf);
-        for (; hits; hits &= hits - 1) {
-          const uint32_t slot = leaf * kWidth + first_lane(hits);
-          S& score = game.scores_[slot];
-          changed |= (slot == game.leader(leaf).slot) | (score < 0);
-          score *= S(decay_factor(boxes[pick.index], boxes[tree.member(slot)], decay));
-          gone |= Mask(!(score > S(decay.score_threshold))) << slot % kWidth;
-        }
-        tree.remove(leaf, gone);
-        if (changed) game.replay(leaf);
+      uint32_t slots[kMostListed + kWidth], listed = 0;
+      const auto decay_listed = [&] {
+        T factors[kMostListed + 2 * kWidth];
+        const auto address = [&](uint32_t i) { return boxes + tree.member(slots[i]); };
+        decay_factors(boxes[pick.index], address, listed, decay, factors);
+        game.scale(slots, factors, listed, S(decay.score_threshold));
+        listed = 0;
+      };
+      const auto test = [&](uint32_t, uint32_t leaf) {
+        return rule.hits(place, place.area(), tree.leaf(leaf));
+      };
+      tree.search(&place, 1, test, [&](uint32_t, uint32_t leaf, Mask hits) {
+        listed += list_lanes(hits, leaf * kWidth, slots + listed);
+        if (listed >= kMostListed) decay_listed();
       });
+      decay_listed();
     }
   }
 
  private:
-  static constexpr uint32_t kNobody = UINT32_MAX;
+  static constexpr uint32_t kNobody = UINT32_MAX, kMostListed = 256;
 
   struct Entry {
     S score;
@@ -68,7 +72,7 @@ class SoftClass {
     }
   };
 
-  SoftClass(const Tree<T>& tree, const S* scores, Arena& arena)
+  SoftClass(Tree<T>& tree, const S* scores, Arena& arena)
       : tree_(tree),
         leaves_(tree.leaf_count()),
         scores_(arena.take<S>(size_t(leaves_) * kWidth)),
@@ -84,6 +88,21 @@ class SoftClass {
 
   const Entry& winner() const { return entries_[1]; }
   const Entry& leader(uint32_t leaf) const { return entries_[leaves_ + leaf]; }
+
+  // Multiplies the scores in `slots`, where those of one leaf are adjacent.
+  void scale(const uint32_t* slots, const T* factors, uint32_t count, S floor) {
+    uint32_t stale[kMostListed + kWidth + 1], stale_count = 0, last = kNobody;
+    for (uint32_t i = 0; i < count; ++i) {
+      const uint32_t slot = slots[i], leaf = slot / kWidth;
+      const bool matters = ((slot == leader(leaf).slot) | (scores_[slot] < 0)) & (leaf != last);
+      stale[stale_count] = leaf;
+      stale_count += matters;
+      last = matters ? leaf : last;
+      scores_[slot] *= S(factors[i]);
+      if (!(scores_[slot] > floor)) tree_.remove(leaf, Mask(1) << slot % kWidth);
+    }
+    for (uint32_t i = 0; i < stale_count; ++i) replay(stale[i]);
+  }
 
   Entry best_in(uint32_t leaf) const {
     Entry best{-kInfinity<S>, kNobody, 0};
@@ -108,7 +127,7 @@ class SoftClass {
     }
   }
 
-  const Tree<T>& tree_;
+  Tree<T>& tree_;
   uint32_t leaves_;
   S* scores_;       // The running score of each slot.
   Entry* entries_;  // A binary heap's layout: the winner of each match, then each leaf's best.

@@ -16,7 +16,7 @@ class Tree {
 
   // Holds the boxes that `items` index. There is at least one, and none has a NaN.
   Tree(const Box<T>* boxes, Item* items, uint32_t count, const Reach<T>& reach, Worker& worker)
-      : reach_(reach) {
+      : reach_(reach), large_(count > 1 << 14) {
     __atomic_store_n(&worker.call.used_tree, true, __ATOMIC_RELAXED);
     Arena& arena = worker.arena;
     Depth* depths = arena.take<Depth>(count);
@@ -44,6 +44,10 @@ class Tree {
         const uint32_t size = (id + 1 < starts[level + 1] ? firsts[id + 1] : below) - firsts[id];
         links_[id].live = first_lanes(size);
         if (level == 0) {
+          if (large_ && firsts[id] + 4 * kWidth <= count) {
+            const Item* ahead = items + firsts[id] + 3 * kWidth;
+            for (uint32_t lane = 0; lane < kWidth; ++lane) prefetch(boxes[index_of(ahead[lane])]);
+          }
           fill_leaf(id, boxes, items + firsts[id], size);
           continue;
         }
@@ -63,6 +67,17 @@ class Tree {
   bool holds(uint32_t slot) const { return live(slot / kWidth) >> slot % kWidth & 1; }
   // The index of the box in a slot. The unused slots of a leaf repeat its last box.
   uint32_t member(uint32_t slot) const { return members_[slot]; }
+  Box<T> box(uint32_t slot) const {
+    const Block<T>& leaf = leaves_[slot / kWidth];
+    const uint32_t lane = slot % kWidth;
+    return {leaf.x1[lane], leaf.y1[lane], leaf.x2[lane], leaf.y2[lane]};
+  }
+  // The lanes of a leaf whose boxes have a lower index.
+  FLASHNMS_INLINE Mask below(uint32_t leaf, uint32_t index) const {
+    const uint32_t* members = members_ + size_t(leaf) * kWidth;
+    return mask_of<int32_t>(
+        [&](uint32_t lane) { return read<Vector<int32_t>>(members + lane) < int32_t(index); });
+  }
 
   // Searches no longer enter a leaf or a node that has been emptied.
   FLASHNMS_INLINE void remove(uint32_t id, Mask lanes) {
@@ -72,10 +87,11 @@ class Tree {
     }
   }
 
-  // Calls `visit(query, leaf)` for every leaf that may hold a box which the query overlaps, in the
-  // order of the queries. They descend together, so that no branch or load waits for the last.
-  template <class Visit>
-  FLASHNMS_INLINE void search(const Box<T>* queries, uint32_t count, Visit visit) {
+  // Finds every leaf that may hold a box which a query overlaps. Where `test(query, leaf)` gives a
+  // mask with live lanes, calls `visit(query, leaf, those lanes)`, in the order of the queries.
+  // They descend together, so that no branch or load waits for the one before.
+  template <class Test, class Visit>
+  FLASHNMS_INLINE void search(const Box<T>* queries, uint32_t count, Test test, Visit visit) {
     Limits limits[kMostQueries];
     Frontier top;
     for (uint32_t query = 0; query < count; ++query) {
@@ -83,7 +99,7 @@ class Tree {
       top.ids[query] = root_;
       top.queries[query] = uint8_t(query);
     }
-    descend(top, count, levels_, limits, visit);
+    descend(top, count, levels_, limits, test, visit);
   }
 
  private:
@@ -139,14 +155,12 @@ class Tree {
   }
 
   void fill_leaf(uint32_t id, const Box<T>* boxes, const Item* items, uint32_t size) {
-    Box<T> gathered[kWidth];
+    uint32_t* members = members_ + size_t(id) * kWidth;
     for (uint32_t lane = 0; lane < kWidth; ++lane) {
-      const uint32_t index = index_of(items[lesser(lane, size - 1)]);
-      members_[size_t(id) * kWidth + lane] = index;
-      gathered[lane] = boxes[index];
+      members[lane] = index_of(items[lesser(lane, size - 1)]);
     }
     Block<T>& leaf = leaves_[id];
-    for (uint32_t lane = 0; lane < kWidth; ++lane) leaf.set(lane, gathered[lane]);
+    leaf.fill([=](uint32_t lane) { return boxes + members[lane]; });
 
     Vector<T> least[kKeys];
     for (uint32_t lane = 0; lane < kWidth; lane += kLanes<T>) {
@@ -177,36 +191,57 @@ class Tree {
     }
   }
 
-  template <class Visit>
+  // masks[i] = test(query, id) & the live lanes, for each pair. `fetch(id)` runs a little ahead.
+  template <class Fetch, class Test>
+  FLASHNMS_INLINE void test_all(const Frontier& pairs, uint32_t count, bool distant, Fetch fetch,
+                                Test test, Mask* __restrict masks) const {
+    constexpr uint32_t kAhead = 8;
+    const uint32_t fetched = distant ? count : 0;
+    for (uint32_t i = 0; i < lesser(fetched, kAhead); ++i) fetch(pairs.ids[i]);
+    for (size_t i = 0; i < count; ++i) {
+      if (i + kAhead < fetched) fetch(pairs.ids[i + kAhead]);
+      masks[i] = test(pairs.queries[i], pairs.ids[i]) & live(pairs.ids[i]);
+    }
+  }
+
+  template <class Test, class Visit>
   void descend(const Frontier& from, uint32_t count, int level, const Limits* limits,
-               const Visit& visit) {
+               const Test& test, const Visit& visit) {
+    Mask masks[Frontier::kFull + kWidth];
+    if (level == 0) {
+      const auto fetch = [&](uint32_t id) { prefetch(leaves_[id]), prefetch(links_[id]); };
+      test_all(from, count, large_, fetch, test, masks);
+      const Visit local = visit;
+      for (size_t i = 0; i < count; ++i) local(from.queries[i], from.ids[i], masks[i]);
+      return;
+    }
+    const auto fetch = [&](uint32_t id) { prefetch(nodes_[id - leaf_count_]); };
+    const auto near = [&](uint32_t query, uint32_t id) {
+      const Node& node = nodes_[id - leaf_count_];
+      const T* most = limits[query].most;
+      return mask_of<T>([&](uint32_t lane) {
+        auto within = read_lanes(node.least[0] + lane) <= most[0];
+        for (int key = 1; key < kKeys; ++key) {
+          within &= read_lanes(node.least[key] + lane) <= most[key];
+        }
+        return within;
+      });
+    };
+    test_all(from, count, levels_ - level >= 3, fetch, near, masks);
+
     Frontier next;
-    for (uint32_t at = 0; at < count;) {
+    for (size_t at = 0; at < count;) {
       uint32_t found = 0;
       for (; at < count && found < Frontier::kFull; ++at) {
-        const uint32_t id = from.ids[at], query = from.queries[at];
-        const Node& node = nodes_[id - leaf_count_];
-        const T* most = limits[query].most;
-        const Mask near = mask_of<T>([&](uint32_t lane) {
-          auto within = read_lanes(node.least[0] + lane) <= most[0];
-          for (int key = 1; key < kKeys; ++key) {
-            within &= read_lanes(node.least[key] + lane) <= most[key];
-          }
-          return within;
-        });
-        memset(next.queries + found, int(query), kWidth);
-        found += list_lanes(near & links_[id].live, first_children_[id], next.ids + found);
+        memset(next.queries + found, from.queries[at], kWidth);
+        found += list_lanes(masks[at], first_children_[from.ids[at]], next.ids + found);
       }
-      if (level > 1) {
-        descend(next, found, level - 1, limits, visit);
-      } else {
-        const Visit local = visit;
-        for (uint32_t i = 0; i < found; ++i) local(next.queries[i], next.ids[i]);
-      }
+      descend(next, found, level - 1, limits, test, visit);
     }
   }
 
   Reach<T> reach_;
+  bool large_;  // Too large for a core's own cache, so worth prefetching.
   int levels_;  // Of nodes.
   uint32_t leaf_count_, root_;
   Link* links_;
