@@ -166,6 +166,11 @@ def first_labels(boxes: torch.Tensor, scores: torch.Tensor, layout: str) -> torc
     return flashnms.unpad(found)[0].labels
 
 
+def test_scripted_batched_nms_takes_no_boxes_in_any_shape():
+    empty = torch.empty(0)
+    assert_same(torch.jit.script(flashnms.batched_nms)(empty, empty, empty, 0.5), empty.long())
+
+
 def test_scripted_options():
     scripted = torch.jit.script(first_labels)
     assert_same(scripted(*small_head(), "xywh"), first_labels(*small_head(), "xywh"))

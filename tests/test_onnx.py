@@ -95,6 +95,20 @@ def test_other_dtypes(export, dtype):
     assert_agrees(export(EveryOption(), scene), EveryOption(), [scene])
 
 
+class FiltersFirst(torch.nn.Module):
+    def forward(self, boxes, scores, idxs):
+        passing = scores > 0.1
+        boxes, scores, idxs = boxes[passing], scores[passing], idxs[passing]
+        return (boxes[flashnms.batched_nms(boxes, scores, idxs, 0.5)[:10]],)
+
+
+@pytest.mark.parametrize("export", [legacy, dynamo])
+def test_inputs_whose_size_depends_on_the_data(export):
+    boxes, scores, idxs = photo(200, 3)
+    scenes = [(boxes, scores, idxs), (boxes, scores * 0, idxs)]
+    assert_agrees(export(FiltersFirst(), photo(50, 3)), FiltersFirst(), scenes)
+
+
 class Calls(torch.nn.Module):
     def __init__(self, function):
         super().__init__()

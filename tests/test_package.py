@@ -130,6 +130,7 @@ def pretend_gpu(monkeypatch):
     """Returns a function that calls `nms` on tensors that claim to be on an sm_89 GPU."""
     monkeypatch.setattr(_devices, "ready_gpus", set())
     monkeypatch.setattr(_devices, "_warned", set())
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 9))
     monkeypatch.setitem(_native.OPERATORS, "nms", lambda *_: "launched")
 

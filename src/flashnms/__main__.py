@@ -69,7 +69,7 @@ def _describe_gpu(index: int) -> str:
 
 def main() -> int:
     argparse.ArgumentParser("python -m flashnms", description=__doc__).parse_args()
-    gpus = range(torch.cuda.device_count())
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     print(f"flashnms {flashnms.__version__} in {_native.FOLDER}")
     print(f"torch {torch.__version__}, numpy {np.__version__}, Python {platform.python_version()}")
     isa = _native.cpu.flashnms_cpu_isa().decode()

@@ -43,6 +43,8 @@ def gpu_problem(index: int) -> str | None:
 
 
 def require_gpu(index: int) -> None:
+    if not torch.cuda.is_initialized():  # Then the tensor is a fake one.
+        return
     if _native.cuda is not None:
         # Before anything that loads a kernel, since that is where the driver compiles.
         major, minor = torch.cuda.get_device_capability(index)

@@ -22,7 +22,7 @@ def _fake(function: Callable[..., Any]) -> Callable[..., Any]:
         _shapes.check(name, arguments)
         _shapes.check_placement(name, arguments)
         # Compiled code calls the operator directly, so this is where its GPU is checked.
-        if arguments[0].is_cuda and torch.cuda.is_initialized():
+        if arguments[0].is_cuda:
             _devices.require_gpu(arguments[0].device.index)
         return function(*arguments)
 

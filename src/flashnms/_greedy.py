@@ -55,6 +55,8 @@ def batched_nms(
     `idxs` [N] holds the classes, in any real dtype. The result ranks all classes together.
     """
     if torch.jit.is_scripting():
+        if boxes.dim() != 2 and boxes.numel() == 0:
+            return torch.empty(0, dtype=torch.int64, device=boxes.device)
         classes, code = idxs.to(boxes.device), metric_code(metric)
         return torch.ops.flashnms.nms(
             boxes, scores, classes, iou_threshold, max_output, score_threshold, code

@@ -164,7 +164,14 @@ class _TensorBuilder:
         return x.dtype
 
     def constant(self, value: Any, dtype: torch.dtype) -> Any:
-        return torch.tensor(value, dtype=dtype, device=self.device)
+        """torch 2.10 cannot add a `torch.tensor` here, and `full` exports floats as float32."""
+        if dtype == torch.float64 and not math.isnan(value) and _float32.nearest(value) != value:
+            exponent = max(math.frexp(value)[1] - 53, -1074)
+            digits = self.constant(int(math.ldexp(value, -exponent)), torch.int64)
+            scale = self.constant(2, dtype) ** self.constant(exponent, dtype)
+            return self.cast(digits, dtype) * scale
+        shape, value = ([1], value[0]) if isinstance(value, list) else ([], value)
+        return torch.full(shape, value, dtype=dtype, device=self.device)
 
     def cast(self, x: Any, dtype: torch.dtype) -> Any:
         return torch.ops.aten._to_copy(x, dtype=dtype)
@@ -187,17 +194,19 @@ class _TensorBuilder:
     def countdown(self, x: Any) -> Any:
         return x.shape[0] - torch.arange(x.shape[0], device=self.device)
 
-    def _node(self, name: str, inputs: Any, dtype: torch.dtype, *columns: int) -> Any:
-        """An ONNX node whose rows depend on the data. The `nonzero` only lends it a new size."""
-        rows = inputs[0].nonzero().shape[0]
-        return torch.onnx.ops.symbolic(name, inputs, dtype=dtype, shape=(rows, *columns))
+    def _size_up_to(self, x: Any) -> Any:
+        """A new size that depends on the data, and is at most the length of the vector `x`."""
+        return x.nonzero().shape[0]
 
     def unique(self, x: Any) -> Any:
-        return self._node("Unique", [x], x.dtype)
+        return torch.onnx.ops.symbolic("Unique", [x], dtype=x.dtype, shape=[self._size_up_to(x)])
 
-    def kept_ranks(self, *inputs: Any) -> Any:
-        ranks = self._node("NonMaxSuppression", inputs, torch.int64, 3).select(1, 2)
-        return ranks.sort()[0]
+    def kept_ranks(self, boxes: Any, *others: Any) -> Any:
+        shape = [self._size_up_to(boxes[0, :, 0]), 3]
+        kept = torch.onnx.ops.symbolic(
+            "NonMaxSuppression", [boxes, *others], dtype=torch.int64, shape=shape
+        )
+        return self.column(kept, 2).sort()[0]
 
 
 def _functionalize(mode: Any, operator: Any, types: Any, arguments: Any, named: Any) -> Any:
