@@ -24,7 +24,7 @@ class BuildWithNinja(build_ext):
         try:
             if reason := native.reason_to_skip_cuda():
                 print(f"flashnms: building for the CPU alone: {reason}", file=sys.stderr)
-                self.extensions = [each for each in self.extensions if each.name != CUDA]
+                self.extensions: list[Extension] = [e for e in self.extensions if e.name != CUDA]
                 Path(self.get_ext_fullpath(CUDA)).unlink(missing_ok=True)
             super().run()
         except native.BuildError as error:
@@ -38,6 +38,7 @@ class BuildWithNinja(build_ext):
 
 
 setup(
+    license="Apache-2.0",  # Old and new setuptools agree on no form for it in pyproject.toml.
     ext_modules=[Extension(name, sources=[], py_limited_api=True) for name in (CPU, CUDA)],
     cmdclass={"build_ext": BuildWithNinja},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},

@@ -41,6 +41,7 @@ class Ninja:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
+        self.commands: list[list[str]] = []
         self.lines = [
             "rule compile",
             "  command = $run -MD -MF $out.d -c $in -o $out",
@@ -61,24 +62,31 @@ class Ninja:
             self.lines.append(f"  {variable} = {shlex.join(value).replace('$', '$$')}")
         return name
 
-    def compile(self, source: Path, command: Sequence[str], tag: str = "") -> str:
-        name = f"{source.parent.name}_{source.stem}{tag}.o"
+    def compile(self, source: Path, command: Sequence[str]) -> str:
+        name = re.sub(r"\W", "_", f"{source.parent.name}_{source.stem}") + ".o"
+        self.commands.append([*command, "-c", str(source), "-o", name])
         return self._edge("compile", name, [source], run=command)
 
     def link(self, name: str, objects: Sequence[str], flags: Sequence[str]) -> Path:
+        self.commands.append([*compiler(), *objects, *flags, "-o", name])
         return self.folder / self._edge("link", name, objects, run=compiler(), libraries=flags)
 
     def run(self, quiet: bool = False) -> None:
-        beside_python = f"{os.environ.get('PATH', '')}{os.pathsep}{Path(sys.executable).parent}"
-        ninja = shutil.which("ninja", path=beside_python)
-        if ninja is None:
-            raise BuildError("ninja was not found: pip install ninja")
+        """Without ninja, compiles every file in turn."""
+        if shutil.which(compiler()[0]) is None:
+            raise BuildError(
+                f"no C++ compiler: {compiler()[0]} was not found. Install g++, or set CXX"
+            )
         self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / "build.ninja").write_text("\n".join(self.lines) + "\n")
-        jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
-        command = [ninja, "-j", jobs, *(["--quiet"] if quiet else [])]
-        if subprocess.run(command, cwd=self.folder, check=False).returncode:
-            raise BuildError("the compiler failed; its messages are above")
+        commands = self.commands
+        beside_python = f"{os.environ.get('PATH', '')}{os.pathsep}{Path(sys.executable).parent}"
+        if ninja := shutil.which("ninja", path=beside_python):
+            (self.folder / "build.ninja").write_text("\n".join(self.lines) + "\n")
+            jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
+            commands = [[ninja, "-j", jobs, *(["--quiet"] if quiet else [])]]
+        for command in commands:
+            if subprocess.run(command, cwd=self.folder, check=False).returncode:
+                raise BuildError("the compiler failed; its messages are above")
 
 
 def compiler() -> list[str]:

@@ -61,7 +61,7 @@ FLASHNMS_DEVICE void mask_wave(Wave<Shape>& wave, uint32_t size, const PairTest<
 }
 
 template <class Shape>
-__global__ void __launch_bounds__(kBlock, kResidentBlocks<Shape>) suppress_image(const Greedy job) {
+__global__ void __launch_bounds__(kBlock, 1) suppress_image(const Greedy job) {
   Wave<Shape>& wave = shared<Wave<Shape>>();
   const PairTest<Shape> drops(job.overlap);
   const int64_t image = blockIdx.x, limit = job.keep.limit;

@@ -4,6 +4,10 @@
 namespace flashnms::gpu {
 namespace {
 
+// Left to choose, ptxas aims at three blocks to a multiprocessor, and spills.
+template <class Shape>
+constexpr int kResidentBlocks = std::is_same_v<Shape, Box<float>> ? 2 : 1;
+
 struct DenseJob : Greedy {
   Mask mask;
 };

@@ -82,10 +82,6 @@ struct PairTest {
   }
 };
 
-// For __launch_bounds__. Left to choose, ptxas aims at three blocks and spills.
-template <class Shape>
-constexpr int kResidentBlocks = std::is_same_v<Shape, Box<float>> ? 2 : 1;
-
 // The block path ranks a list of up to this many boxes itself, if `ranking` has no words.
 constexpr uint32_t kBlockWave = 256;
 

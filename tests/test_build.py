@@ -1,0 +1,86 @@
+"""The build's choices and its errors. `make install-check` installs the real thing."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import native
+
+
+@pytest.fixture
+def tools(tmp_path, monkeypatch):
+    """Makes stand-ins for programs, in a toolkit that holds nothing else."""
+    folder = tmp_path / "toolkit" / "bin"
+    folder.mkdir(parents=True)
+    monkeypatch.setenv("CUDA_HOME", str(folder.parent))
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    for name in ("FLASHNMS_CUDA", "TORCH_CUDA_ARCH_LIST"):
+        monkeypatch.delenv(name, raising=False)
+
+    def make(name, script):
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+        return str(folder / name)
+
+    make("nvidia-smi", "exit 9")
+    return make
+
+
+def test_every_default_architecture_that_the_toolkit_knows(tools):
+    nvcc = tools("nvcc", "echo sm_70 sm_75 sm_80 sm_86 sm_89 sm_90")
+    assert native.architectures(nvcc) == ([75, 80, 86, 90], [90])
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [("8.9\\n8.0\\n8.9", [80, 89]), ("12.0", [80, 90])])
+def test_visible_gpus_narrow_the_build_if_the_toolkit_knows_them(tools, gpus, expected):
+    tools("nvidia-smi", f"printf '{gpus}\\n'")
+    assert native.architectures(tools("nvcc", "echo sm_80 sm_89 sm_90"))[0] == expected
+
+
+def test_a_list_of_architectures_is_obeyed_or_refused(tools, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.6;12.0+PTX 7.5")
+    assert native.architectures("nvcc") == ([75, 86, 120], [120])
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Ampere")
+    with pytest.raises(native.BuildError, match="got 'Ampere'"):
+        native.architectures("nvcc")
+
+
+def test_a_missing_nvcc_is_named_and_is_an_error_on_request(tools, monkeypatch):
+    assert "nvcc was not found" in native.reason_to_skip_cuda()
+    monkeypatch.setenv("FLASHNMS_CUDA", "1")
+    with pytest.raises(native.BuildError, match="FLASHNMS_CUDA=1, but nvcc was not found"):
+        native.reason_to_skip_cuda()
+
+
+def test_a_failed_cuda_build_is_an_error_with_its_remedy(tools, tmp_path):
+    tools("nvcc", '[ "$1" = --list-gpu-code ] && echo sm_90')
+    with pytest.raises(native.BuildError, match=r"CUDA build .* failed.*FLASHNMS_CUDA=0"):
+        native.build_cuda(tmp_path)
+
+
+def test_setup_says_when_it_builds_for_the_cpu_alone(tools, tmp_path, monkeypatch):
+    """The missing compiler then stops it, which keeps the test quick."""
+    pytest.importorskip("setuptools")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    command = [sys.executable, "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path]
+    result = subprocess.run(command, cwd=native.ROOT, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "building for the CPU alone: nvcc was not found" in result.stderr
+    assert "no-such-compiler was not found" in result.stderr
+
+
+@pytest.mark.parametrize("has_ninja", [True, False])
+def test_builds_in_a_folder_with_an_awkward_name(tmp_path, monkeypatch, has_ninja):
+    if not has_ninja:
+        which = shutil.which
+        monkeypatch.setattr(shutil, "which", lambda name, **_: name != "ninja" and which(name))
+    source = tmp_path / "a $b: c" / "main.cpp"
+    source.parent.mkdir()
+    source.write_text("int main() { return CODE; }\n")
+    ninja = native.Ninja(source.parent / "build")
+    program = ninja.link("program", [ninja.compile(source, native.cxx_command("-DCODE=7"))], [])
+    ninja.run()
+    assert subprocess.run([program]).returncode == 7
