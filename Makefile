@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+NATIVE = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 export FLASHNMS_WERROR ?= 1
 export PYTHONPATH := $(CURDIR)/src
@@ -58,3 +58,12 @@ $(MMCV_ENV)/bin/python:
 mmcv-check: build $(filter $(MMCV_ENV)/%,$(MMCV_PYTHON))
 	$(MMCV_PYTHON) $(if $(RECORD),tests/mmcv_answers.py,-c 'import mmcv.ops')
 	$(MMCV_PYTHON) -m pytest -q -m 'not emulator and not cuda' tests/test_compat_mmcv.py
+
+.PHONY: gpu-check install-check
+
+# Uses the torch, torchvision and pytest that $(PYTHON) already has, and no network.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(ARGS)
+
+install-check: $(VENV)/ready
+	tools/check_install.sh $(CURDIR)/$(BIN)/python

@@ -13,8 +13,9 @@ import torch
 from backends import Backend
 from benchmarks.hard_scenes import HARD
 from benchmarks.workloads import SCENES, aerial, chain, photo, pile
+from flashnms import _native
 from scenes import NAN, lattice, small_head, spoiled, turned
-from tuning import last_path, tuned
+from tuning import tuned
 
 # Small waves and chunks, so that a few hundred boxes go through every stage many times.
 SMALL_WAVES = {"path": "waves", "wave_mask": 40, "wave_boxes": 300, "sort_chunk": 64}
@@ -32,20 +33,22 @@ every_method = pytest.mark.parametrize("method", METHODS)
 )
 def gpu(request):
     """In the emulator, each test has its own schedule, poison and number of multiprocessors."""
-    machine = contextlib.nullcontext()
+    backend, machine = Backend(request.param), contextlib.nullcontext()
+    backend.library = _native.cuda
     if request.param == "emulator":
         import emulator
 
+        backend.library = emulator.library
         seed = zlib.crc32(request.node.name.encode()) % 10_000
         machine = emulator.machine(seed=seed, multiprocessors=1 + seed // 3 % 3)
     with machine:
-        yield Backend(request.param)
+        yield backend
 
 
 def check(gpu, settings, name, *arguments, **named):
-    with tuned(gpu.name, **settings):
+    with tuned(gpu.library, **settings):
         result = gpu.check(name, *arguments, **named)
-    assert last_path(gpu.name) == settings["path"]
+    assert gpu.library.flashnms_cuda_last_path().decode() == settings["path"]
     return result
 
 
@@ -190,7 +193,7 @@ def test_assign_and_merge(gpu, method, mode):
 @pytest.mark.parametrize(("n", "classes", "limit"), [(600, 1, 20), (90, 7, None), (30, 1000, 5)])
 def test_soft(gpu, dtype, n, classes, limit):
     boxes, scores, idxs = spoiled(photo(n, classes))
-    with tuned(gpu.name, sort_chunk=64):
+    with tuned(gpu.library, sort_chunk=64):
         idxs = idxs if classes > 1 else None
         gpu.check("soft_nms", boxes, scores.to(dtype), 0.3, idxs, max_output=limit)
 

@@ -77,7 +77,7 @@ def test_the_schedule_changes_the_work_but_not_the_answer():
     boxes, scores, _ = aerial(3000)
     answers, work = set(), set()
     for seed in range(6):
-        with emulator.machine(seed=seed), tuned("emulator", "waves", wave_mask=64):
+        with emulator.machine(seed=seed), tuned(emulator.library, "waves", wave_mask=64):
             answers.add(tuple(emulator.nms(boxes, scores, 0.5).tolist()))
         work.add(emulator.counters()["pair_tests"])
     assert len(answers) == 1
