@@ -97,7 +97,7 @@ def test_scenes_in_a_deep_tree(check, scene):
 
 
 def test_sizes_around_every_boundary(check):
-    for n in [*range(1, 36), 127, 128, 129, 255, 256, 257, 511, 512, 513, 576, 577, 1025]:
+    for n in [*range(1, 36), 127, 128, 129, 255, 256, 257, 511, 512, 513, 600, 601, 1025]:
         boxes, scores, idxs = workloads.aerial(n, 2, n)
         check("nms", boxes, scores, 0.3)
         check("batched_nms", boxes, scores.half(), idxs, 0.3)
@@ -129,6 +129,19 @@ def test_overlaps_within_a_rounding_step_of_the_threshold(check, threshold, dtyp
     scores = torch.from_numpy(rng.random(len(boxes)))
     assert 64 < len(reference.nms(boxes, scores, threshold)) < 128
     check("nms", boxes, scores, threshold, paths=[b"scan", b"tree", b"regions"])
+
+
+@pytest.mark.parametrize("threshold", [0.01, 0.3, 0.7])
+def test_crossing_boxes_within_a_rounding_step_of_the_ios_threshold(check, threshold):
+    rng = np.random.default_rng(0)
+    sizes = rng.uniform(1, 2, (64, 2))
+    sizes = np.vstack([sizes, sizes * rng.permuted(np.tile([threshold, 200], (64, 1)), axis=1)])
+    centres = np.tile(500.0 * np.stack(np.divmod(np.arange(64), 8), axis=1), (2, 1))
+    boxes = np.hstack([centres - sizes / 2, centres + sizes / 2])
+    boxes = torch.from_numpy(np.repeat(boxes, 16, axis=0))
+    scores = torch.from_numpy(rng.random(len(boxes)))
+    assert 64 < len(reference.nms(boxes, scores, threshold, metric="ios")) < 128
+    check("nms", boxes, scores, threshold, metric="ios")
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ class Arena {
   };
 
  public:
+  static constexpr size_t kSlack = 2048;  // Covers the padding of a few arrays.
+
   // Gives back, when it ends, all that was taken since it began.
   class Scope {
    public:

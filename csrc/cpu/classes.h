@@ -20,20 +20,6 @@ struct Source {
     }
   }
 
-  void fetch_labels(const Item* items, uint32_t count, uint64_t* labels) const {
-    const Batch local = batch;  // Stores to `labels` could otherwise change its strides.
-    if constexpr (std::is_same_v<Batch, Candidates>) {
-      if (local.classes.dtype == Dtype::i64) {
-        const int64_t step = local.classes.stride[1], start = image * local.classes.stride[0];
-        for (uint32_t i = 0; i < count; ++i) {
-          labels[i] = element<uint64_t>(local.classes, start + index_of(items[i]) * step);
-        }
-        return;
-      }
-    }
-    for (uint32_t i = 0; i < count; ++i) labels[i] = local.label(image, index_of(items[i]));
-  }
-
   // Fetches the shape of `id(i)` for each i below `count`.
   template <class Shape, class Id>
   void fetch_shapes(uint32_t count, Id id, Shape* shapes) const {
@@ -67,12 +53,22 @@ Item* by_class(const Source<Batch>& source, const Item* items, uint32_t count, W
     for (uint32_t i = 0; i < count; ++i) members[i] = i;
     return members;
   }
-  const Arena::Scope scope(worker.arena);
-  uint64_t* labels = worker.arena.take<uint64_t>(count);
-  worker.split(count, worker.threads_for_pass(count), [&](uint32_t begin, uint32_t end, int) {
-    source.fetch_labels(items + begin, end - begin, labels + begin);
-  });
-  sort_wide(labels, members, count, worker);
+  if constexpr (std::is_same_v<Batch, Candidates>) {
+    const View& classes = source.batch.classes;
+    if (classes.dtype == Dtype::i64) {
+      const int64_t* start =
+          static_cast<const int64_t*>(classes.data) + source.image * classes.stride[0];
+      const auto label = [=, step = classes.stride[1]](uint32_t i) {
+        return start[index_of(items[i]) * step];
+      };
+      sort_wide(label, members, count, worker);
+      return members;
+    }
+  }
+  const auto label = [=](uint32_t i) {
+    return source.batch.label(source.image, index_of(items[i]));
+  };
+  sort_wide(label, members, count, worker);
   return members;
 }
 

@@ -49,7 +49,7 @@ class Curve {
     Vector<T> at[4];
   };
 
-  enum class Split { place, aspect, area };
+  enum class Split { place, aspect, size };
 
   struct Code {
     Split split;
@@ -83,10 +83,10 @@ class Curve {
 
   FLASHNMS_INLINE static int measure(Split split, const Box<T>& box) {
     const int width = octaves(box.x2 - box.x1), height = octaves(box.y2 - box.y1);
-    return split == Split::aspect ? width - height : width + height;
+    return split == Split::aspect ? width - height : (width + height) / 2;
   }
 
-  // A band is four octaves of aspect or of area. Square boxes lie in the middle of one.
+  // A band is four octaves of aspect or of size. Square boxes lie in the middle of one.
   FLASHNMS_INLINE static uint32_t band_of(int measure) {
     return uint32_t(measure + 512 + (1 << 19)) >> 10;
   }
@@ -99,7 +99,7 @@ class Curve {
     const int samples = int(lesser(count / 4, 64u));
     int mean = 0;
     for (int i = 0; i < 2; ++i) {
-      code = {i == 0 ? Split::area : Split::aspect, kBandBits, {}, {}, {}, {}};
+      code = {i == 0 ? Split::size : Split::aspect, kBandBits, {}, {}, {}, {}};
       int values[64], deviation = 0;
       mean = 0;
       for (int k = 0; k < samples; ++k) {

@@ -21,7 +21,7 @@ void for_images(int64_t images, int64_t boxes, Call& call, Task task) {
 template <class Rule>
 void nms_by(const Rule& rule, const Candidates& in, const Keep& keep, Call& call) {
   for_images(in.images, in.count, call, [&](int64_t image, Worker& worker) {
-    worker.arena.reserve(bytes_to_select<Rule>(in.count, lesser(keep.limit, in.count)));
+    worker.arena.reserve(bytes_to_select<Rule>(in, lesser(keep.limit, in.count), worker));
     Ranking ranking = ranking_of(in, image, worker);
     const Source<Candidates> source{in, image};
     const uint32_t kept = select(source, rule, ranking, in.count, keep.limit, keep.keepers, worker);

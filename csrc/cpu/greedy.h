@@ -25,9 +25,11 @@ class Sweep {
     // Keeping a box out of turn could take a dropped one from its rightful keeper.
     const bool forced = worker.call.forced == Path::regions;
     if (!group.keepers && (forced || count > kMostInCache)) {
+      // The best few clear most of any crowd, which no region would hold whole.
+      sweep.by_rank(items, group.count / 128);
       sweep.by_region(forced ? 4 : kRegionLeaves, worker);
     }
-    sweep.by_rank(items);
+    sweep.by_rank(items, group.count);
   }
 
  private:
@@ -85,13 +87,14 @@ class Sweep {
   // A box that another of its batch drops has searched in vain, so batches follow what they keep.
   static uint32_t batch_after(uint32_t kept) { return lesser(2 * kept + 1, kBatch); }
 
-  // Settles all that is left.
-  void by_rank(Item* slots) {
+  // Settles what is left of the first `count` boxes.
+  void by_rank(Item* slots, uint32_t count) {
     constexpr Item kNone = ~Item(0);
-    const uint32_t count = group_.count;
     memset(slots, 0xff, count * sizeof(Item));
     for (uint32_t leaf = 0; leaf < tree_.leaf_count(); ++leaf) {
-      for (Mask live = tree_.live(leaf); live; live &= live - 1) {
+      Mask live = tree_.live(leaf);
+      if (count < group_.count) live &= tree_.below(leaf, count);
+      for (; live; live &= live - 1) {
         const uint32_t slot = leaf * kWidth + first_lane(live);
         slots[tree_.member(slot)] = slot;
       }
@@ -173,7 +176,7 @@ class Sweep {
       finds[found] = {query, leaf, hits};
       opposed |= uint64_t((hits & tree_.below(leaf, index)) | (found == kMostFinds) ? 1 : 0)
                  << query;
-      found += found < kMostFinds;
+      found += (hits != 0) & (found < kMostFinds);
     });
     for (uint32_t i = 0; i < found; ++i) {
       tree_.remove(finds[i].leaf, finds[i].hits & (Mask(opposed >> finds[i].query & 1) - 1));
@@ -196,13 +199,14 @@ class Sweep {
   Tree<T> tree_;
 };
 
-// A box costs the scan in proportion to the boxes kept, and the tree about as much as this many.
-constexpr uint32_t kMostScanned = 192;
+// The scan costs a box in proportion to the boxes kept. The tree costs it about as much as 100 of
+// them, and more if it is kept, so a small group is scanned for longer.
+constexpr uint32_t kAlwaysScanned = 600;
 
 template <class Rule>
 void suppress(const Group<Rule>& group, Worker& worker) {
   const Path forced = worker.call.forced;
-  uint32_t most_kept = group.count <= 3 * kMostScanned ? group.count : kMostScanned;
+  uint32_t most_kept = greater(96u, kAlwaysScanned * kAlwaysScanned / group.count);
   if (forced == Path::tree || forced == Path::regions) most_kept = group.count > 2 * kWidth;
   if (forced == Path::scan || !group.rule.prunes()) most_kept = group.count;
   const uint32_t settled = scan(group, most_kept, worker.arena);

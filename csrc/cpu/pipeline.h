@@ -7,6 +7,8 @@
 
 namespace flashnms::cpu::FLASHNMS_ISA {
 
+constexpr uint32_t kClassGrain = 1 << 13;  // Boxes for each thread that takes classes.
+
 // Settles whole classes. `members` index `items`; kept[i] is cleared if items[i] is dropped.
 template <class Rule, class Batch>
 void settle_classes(const Source<Batch>& source, const Rule& rule, const Item* items,
@@ -21,7 +23,7 @@ void settle_classes(const Source<Batch>& source, const Rule& rule, const Item* i
 
   Arena& arena = worker.arena;
   const auto id = [=](uint32_t i) { return index_of(items[index_of(members[i])]); };
-  arena.reserve(count * (sizeof(Shape) + (Rule::kExact ? 0 : sizeof(Box<T>)) + 5) + 2048);
+  arena.reserve(count * (sizeof(Shape) + (Rule::kExact ? 0 : sizeof(Box<T>)) + 5) + Arena::kSlack);
   Shape* shapes = arena.take<Shape>(count + kWidth);
   source.fetch_shapes(count, id, shapes);
   Box<T>* boxes;
@@ -62,9 +64,10 @@ uint32_t settle(const Source<Batch>& source, const Rule& rule, Item* items, uint
   const Item* members = by_class(source, items, count, worker);
   uint8_t* kept = worker.arena.take<uint8_t>(count);
   memset(kept, 1, count);
-  for_class_runs(members, count, 1 << 13, worker, [&](uint32_t begin, uint32_t end, Worker& own) {
-    settle_classes(source, rule, items, members + begin, end - begin, kept, keepers, own);
-  });
+  for_class_runs(
+      members, count, kClassGrain, worker, [&](uint32_t begin, uint32_t end, Worker& own) {
+        settle_classes(source, rule, items, members + begin, end - begin, kept, keepers, own);
+      });
   uint32_t kept_count = 0;
   for (uint32_t i = 0; i < count; ++i) {
     items[kept_count] = items[i];
@@ -118,10 +121,13 @@ void clear_pile(const Source<Candidates>& source, const UprightRule<T>& rule, Ra
 
 // What select() usually takes from the arena, with the ranking's own items.
 template <class Rule>
-size_t bytes_to_select(size_t count, size_t limit) {
+size_t bytes_to_select(const Candidates& in, size_t limit, const Worker& worker) {
+  const size_t count = in.count;
+  // Threads that take classes bring their own memory.
+  if (in.classes.data && worker.threads_for(count, kClassGrain) > 1) return 33 * count;
   using T = typename Rule::Real;
   const size_t per_box = 32 + (Rule::kExact ? 0 : sizeof(RotatedBox)) + sizeof(Box<T>);
-  if (count <= 3 * kMostScanned) return count * per_box;
+  if (count <= kAlwaysScanned) return count * per_box;
   return 16 * count + lesser(count, 8 * limit) * (per_box - 8 + Tree<T>::kBytesPerBox);
 }
 

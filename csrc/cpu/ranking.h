@@ -59,10 +59,9 @@ class Ranking {
 template <class Key>
 Ranking rank_wide(Item* items, uint32_t count, Key key, Worker& worker) {
   const Arena::Scope scope(worker.arena);
-  uint64_t* keys = worker.arena.take<uint64_t>(count);
   uint32_t* ids = worker.arena.take<uint32_t>(count);
-  for (uint32_t i = 0; i < count; ++i) keys[i] = key(ids[i] = index_of(items[i]));
-  sort_wide(keys, items, count, worker);
+  for (uint32_t i = 0; i < count; ++i) ids[i] = index_of(items[i]);
+  sort_wide([=](uint32_t i) { return key(ids[i]); }, items, count, worker);
   for (uint32_t i = 0; i < count; ++i) items[i] = ids[index_of(items[i])];
   return {items, count, Order::by_rank};
 }

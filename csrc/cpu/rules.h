@@ -1,10 +1,10 @@
 // The overlap tests, one box against kWidth others. A rule offers:
 //
-//   Real, Shape       the type of a coordinate, and of a candidate as the source gives it
-//   active(block)     the lanes that may drop or be dropped; the others are simply kept
-//   hits(box, its area, block)  the active lanes that the box may drop
-//   kExact            whether it drops them all; if not, confirm(better, worse) has the last word
-//   prunes(), reach() whether a tree may be used, and what it may assume
+//   Real, Shape              the type of a coordinate, and of a box as the source gives it
+//   active(block)            the lanes that may drop or be dropped; the others are simply kept
+//   hits(box, area, block)   of the active lanes, those that the box may drop
+//   kExact                   whether it drops them all; if not, confirm(better, worse) decides
+//   prunes(), reach()        whether a tree may be used, and what it may assume
 #pragma once
 
 #include "../problem.h"
@@ -36,7 +36,8 @@ struct alignas(64) Block {
 //
 // An IoU above t needs an IoU above t on each axis alone. That holds exactly when the ratio of the
 // sides is above t, and the sides still meet once each has lost t / (1 + t) of its length at both
-// ends. A thousandth is taken off t to cover the rounding of the IoU.
+// ends. An IoS above t needs only that each side of the larger box is above t times that of the
+// smaller. A thousandth is taken off t to cover the rounding of the overlap.
 template <class T>
 struct Reach {
   // The area of a box with a shorter side may be subnormal, and its IoU then far from the truth.
@@ -44,11 +45,18 @@ struct Reach {
 
   T least_side = kInfinity<T>;  // Nothing is assumed of a box unless both sides are longer.
   T inset = 0, least_ratio = 0, most_ratio = 0;
+  bool either_ratio = false;  // Whether both sides need keep to only one of the two ratios.
 
-  static Reach of_iou(T threshold) {
+  static Reach of(Metric metric, T threshold) {
     if (!(threshold > T(0x1p-10))) return {};
     const T t = lesser(threshold, T(1)) * T(0.999);
-    return {kLeastSide, t / (1 + t), t, 1 / t};
+    return {kLeastSide, metric == Metric::iou ? t / (1 + t) : 0, t, 1 / t, metric == Metric::ios};
+  }
+
+  // Whether the above holds for a box with these sides. V is T or a vector of it.
+  template <class V>
+  FLASHNMS_INLINE auto covers(V width, V height) const {
+    return (lesser(width, height) > least_side) & (greater(width, height) < kInfinity<T>);
   }
 };
 
@@ -76,9 +84,7 @@ struct UprightRule {
   T zero = 0;  // Against a literal 0, GCC spends two instructions on a maximum.
 
   bool prunes() const { return threshold >= 0; }
-  Reach<T> reach() const {
-    return metric == Metric::iou ? Reach<T>::of_iou(threshold) : Reach<T>{};
-  }
+  Reach<T> reach() const { return Reach<T>::of(metric, threshold); }
 
   FLASHNMS_INLINE Mask active(const Block<T>& block) const {
     return mask_of<T>([&](uint32_t lane) {

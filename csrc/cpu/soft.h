@@ -17,7 +17,7 @@ class SoftClass {
                   Worker& worker) {
     Arena& arena = worker.arena;
     const Arena::Scope scope(arena);
-    arena.reserve(count * (Tree<T>::kBytesPerBox + sizeof(Box<T>) + 3 * sizeof(S) + 12));
+    arena.reserve(count * (Tree<T>::kBytesPerBox + sizeof(Box<T>) + sizeof(S) + sizeof(Item)));
     // In the tree, a box that decays nothing is a point. If every box decays all, each is a square.
     const bool reaches_all = decay.method == DecayMethod::naive && decay.iou_threshold < 0;
     Box<T>* places = arena.take<Box<T>>(count);
@@ -138,8 +138,7 @@ void soft_nms_as(const Candidates& in, const Decay& decay, const Keep& keep, S* 
                  Worker& worker) {
   Arena& arena = worker.arena;
   const Source<Candidates> source{in, 0};
-  arena.reserve(size_t(in.count) *
-                (56 + 5 * sizeof(S) + 2 * sizeof(Box<T>) + Tree<T>::kBytesPerBox) / 8 * 7);
+  arena.reserve(size_t(in.count) * (4 * sizeof(Item) + sizeof(S)) + Arena::kSlack);
   Item* items = arena.take<Item>(in.count);
   S* scores = arena.take<S>(in.count);
   uint32_t count = 0;
@@ -167,14 +166,13 @@ void soft_nms_as(const Candidates& in, const Decay& decay, const Keep& keep, S* 
     for (uint32_t i = 0; i < size; ++i) scores[place(i)] = running[i];
   });
 
-  uint64_t* keys = arena.take<uint64_t>(count);
   uint32_t picked = 0;
   for (uint32_t i = 0; i < count; ++i) {
     const S score = scores[i];
-    items[picked] = items[i], scores[picked] = score, keys[picked] = score_key(score);
+    items[picked] = items[i], scores[picked] = score;
     picked += score == score;
   }
-  sort_wide(keys, members, picked, worker);
+  sort_wide([=](uint32_t i) { return score_key(scores[i]); }, members, picked, worker);
   *keep.counts = lesser<int64_t>(picked, keep.limit);
   for (int64_t row = 0; row < *keep.counts; ++row) {
     keep.indices[row] = index_of(items[index_of(members[row])]);

@@ -113,25 +113,38 @@ inline void sort_items_fully(Item* items, uint32_t count, Worker& worker) {
   }
 }
 
-// Fills `items` with the indices of 64-bit `keys`, sorted. The keys of the items are then equal
-// exactly where the 64-bit keys are.
-inline void sort_wide(const uint64_t* keys, Item* items, uint32_t count, Worker& worker) {
+// Fills `items` with the indices below `count`, sorted by 64-bit `key(index)`. The keys of the
+// items are then equal exactly where the 64-bit keys are.
+template <class Key>
+void sort_wide(Key key, Item* items, uint32_t count, Worker& worker) {
+  if (count == 0) return;
   uint64_t differing = 0;
-  for (uint32_t i = 0; i < count; ++i) {
-    differing |= keys[i] ^ keys[0];
-    items[i] = make_item(uint32_t(keys[i]), i);
-  }
+  worker.split(count, worker.threads_for_pass(count), [&](uint32_t begin, uint32_t end, int) {
+    const Key local = key;  // Stores to `items` could otherwise change what it has captured.
+    uint64_t seen = 0;
+    const uint64_t first = local(0);
+    for (uint32_t i = begin; i < end; ++i) {
+      const uint64_t value = local(i);
+      seen |= value ^ first;
+      items[i] = make_item(uint32_t(value), i);
+    }
+    __atomic_fetch_or(&differing, seen, __ATOMIC_RELAXED);
+  });
   sort_items(items, count, worker);
   if (differing >> 32 == 0) return;
+
+  const Arena::Scope scope(worker.arena);
+  uint64_t* keys = worker.arena.take<uint64_t>(count);
+  for (uint32_t i = 0; i < count; ++i) keys[i] = key(i);
   for (uint32_t i = 0; i < count; ++i) {
     items[i] = make_item(uint32_t(keys[index_of(items[i])] >> 32), index_of(items[i]));
   }
   sort_items(items, count, worker);
   uint64_t previous = 0;
   for (uint32_t i = 0, distinct = 0; i < count; ++i) {
-    const uint64_t key = keys[index_of(items[i])];
-    distinct += key != previous;
-    previous = key;
+    const uint64_t value = keys[index_of(items[i])];
+    distinct += value != previous;
+    previous = value;
     items[i] = make_item(distinct, index_of(items[i]));
   }
 }

@@ -145,7 +145,7 @@ class Tree {
   FLASHNMS_INLINE Limits limits_of(const Box<T>& box) const {
     constexpr T kAny = kInfinity<T>;
     const T width = box.x2 - box.x1, height = box.y2 - box.y1;
-    if (!(lesser(width, height) > reach_.least_side)) {
+    if (!reach_.covers(width, height)) {
       return {{box.x2, box.y2, -box.x1, -box.y1, kAny, kAny, kAny, kAny}};
     }
     const T dx = width * reach_.inset, dy = height * reach_.inset;
@@ -166,11 +166,12 @@ class Tree {
     for (uint32_t lane = 0; lane < kWidth; lane += kLanes<T>) {
       const BoxLanes<T> b = leaf.lanes(lane);
       const Vector<T> width = b.x2 - b.x1, height = b.y2 - b.y1, zero = {};
-      const auto sized = lesser(width, height) > reach_.least_side;
+      const auto sized = reach_.covers(width, height);
       const Vector<T> dx = sized ? width * reach_.inset : zero;
       const Vector<T> dy = sized ? height * reach_.inset : zero;
-      const Vector<T> keys[kKeys] = {b.x1 + dx, b.y1 + dy, dx - b.x2, dy - b.y2,
-                                     width,     height,    -width,    -height};
+      const Vector<T> keys[kKeys] = {
+          b.x1 + dx, b.y1 + dy, dx - b.x2, dy - b.y2, sized ? width : zero, sized ? height : zero,
+          -width,    -height};
       for (int key = 0; key < kKeys; ++key) {
         least[key] = lane ? lesser(least[key], keys[key]) : keys[key];
       }
@@ -216,16 +217,19 @@ class Tree {
       return;
     }
     const auto fetch = [&](uint32_t id) { prefetch(nodes_[id - leaf_count_]); };
-    const auto near = [&](uint32_t query, uint32_t id) {
+    const auto near = [&, either = reach_.either_ratio](uint32_t query, uint32_t id) {
       const Node& node = nodes_[id - leaf_count_];
       const T* most = limits[query].most;
-      return mask_of<T>([&](uint32_t lane) {
-        auto within = read_lanes(node.least[0] + lane) <= most[0];
-        for (int key = 1; key < kKeys; ++key) {
-          within &= read_lanes(node.least[key] + lane) <= most[key];
-        }
-        return within;
-      });
+      const auto pair = [&](int key, uint32_t lane) {
+        return (read_lanes(node.least[key] + lane) <= most[key]) &
+               (read_lanes(node.least[key + 1] + lane) <= most[key + 1]);
+      };
+      if (either) {
+        return mask_of<T>(
+            [&](uint32_t i) { return pair(0, i) & pair(2, i) & (pair(4, i) | pair(6, i)); });
+      }
+      return mask_of<T>(
+          [&](uint32_t i) { return pair(0, i) & pair(2, i) & pair(4, i) & pair(6, i); });
     };
     test_all(from, count, levels_ - level >= 3, fetch, near, masks);
 
