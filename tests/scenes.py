@@ -51,6 +51,11 @@ def spoiled(scene, seed=0):
     return torch.from_numpy(boxes), torch.from_numpy(scores), torch.from_numpy(idxs)
 
 
+def chooser(rng):
+    """A function that returns one of its arguments, at random."""
+    return lambda *choices: choices[rng.integers(len(choices))]
+
+
 def turned(boxes, seed=0):
     """xyxy boxes as rotated ones, at random angles."""
     angles = np.random.default_rng(seed).uniform(-7, 7, (len(boxes), 1))

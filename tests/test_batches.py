@@ -7,7 +7,7 @@ import torch
 import flashnms
 from backends import assert_same
 from benchmarks.workloads import head, photo
-from scenes import FLOATS, INF, NAN, lattice, small_head, spoiled
+from scenes import FLOATS, INF, NAN, chooser, lattice, small_head, spoiled
 
 
 def batch(images, size, make=photo):
@@ -83,10 +83,7 @@ def test_ties_rank_by_anchor_then_class(backend):
 @pytest.mark.parametrize("seed", range(60))
 def test_postprocess_with_random_options(backend, seed):
     rng = np.random.default_rng(seed)
-
-    def one_of(*choices):
-        return choices[rng.integers(len(choices))]
-
+    one_of = chooser(rng)
     classes = one_of(1, 2, 7, 17, 33, 80)
     anchors = min(one_of(1, 7, 63, 130, 257, 1100), 4000 // classes + 1)
     boxes, scores = small_head(one_of(1, 3), anchors, classes, seed)

@@ -11,7 +11,7 @@ import reference
 from backends import assert_same
 from benchmarks.hard_scenes import HARD
 from benchmarks.workloads import SCENES, photo, scatter
-from scenes import lattice, real, spoiled
+from scenes import chooser, lattice, real, spoiled
 
 BOUNDARIES = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 
@@ -68,10 +68,7 @@ def test_max_output_cuts_the_full_answer(backend, size):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_input_and_options(backend, seed):
     rng = np.random.default_rng(seed)
-
-    def one_of(*choices):
-        return choices[rng.integers(len(choices))]
-
+    one_of = chooser(rng)
     make = one_of(lattice, lattice, *SCENES.values(), *HARD.values())
     scene = make(int(np.exp(rng.uniform(1, 7.6))), one_of(1, 2, 20, 1000), seed)
     boxes, scores, idxs = one_of(scene, spoiled(scene, seed))

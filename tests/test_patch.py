@@ -152,3 +152,12 @@ def test_detectors_give_what_exact_nms_gives(device, name, monkeypatch):
 
     monkeypatch.setattr(torchvision.ops.boxes, "batched_nms", oracle)
     torch.testing.assert_close(actual, model(images), rtol=0, atol=0)
+
+
+def test_a_detector_scripts_under_the_patch():
+    torch.manual_seed(0)
+    model, images = build("faster_rcnn").eval().requires_grad_(False), [torch.rand(3, 128, 128)]
+    with flashnms.patch():
+        scripted, expected = torch.jit.script(model), model(images)
+    assert "flashnms::nms" in operators_in(scripted, images)
+    torch.testing.assert_close(scripted(images)[1], expected)

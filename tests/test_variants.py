@@ -2,13 +2,14 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
 from backends import assert_same
 from benchmarks.hard_scenes import HARD
 from benchmarks.workloads import SCENES, aerial, photo
-from scenes import INF, NAN, lattice, spoiled
+from scenes import FLOATS, INF, NAN, chooser, lattice, spoiled
 
 SIZES = [2, 31, 32, 33, 63, 65, 255, 256, 257, 513, 1023, 1024, 1025, 2049, 4097, 8193, 16385]
 ALL_SCENES = {**SCENES, **HARD}
@@ -138,3 +139,26 @@ def test_soft_nms_max_output_cuts_the_full_answer(backend, floor):
 def test_soft_nms_with_extreme_sigma(backend, sigma):
     boxes, scores, _ = lattice(100)
     backend.check("soft_nms", boxes, scores, sigma=sigma)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_input_and_options(backend, seed):
+    rng = np.random.default_rng(seed)
+    one_of = chooser(rng)
+    scene = one_of(lattice, *ALL_SCENES.values())(one_of(9, 70, 300, 700), one_of(1, 3, 50), seed)
+    boxes, scores, idxs = one_of(scene, spoiled(scene, seed))
+    boxes, scores = (each.to(one_of(torch.float32, *FLOATS)) for each in (boxes, scores))
+    threshold, idxs = one_of(0, 0.1, 0.3, 0.5, 0.9), one_of(None, idxs)
+    backend.check("nms_assign", boxes, scores, threshold, idxs, one_of("iou", "ios"))
+    backend.check("nms_merge", boxes, scores, threshold, idxs, one_of("iou", "ios"))
+    backend.check(
+        "soft_nms",
+        boxes,
+        scores,
+        one_of(threshold, threshold, -0.1),
+        idxs,
+        method=one_of("gaussian", "linear"),
+        sigma=one_of(0.1, 0.5, 3),
+        score_threshold=one_of(0.001, 0.1, 0, -1),
+        max_output=one_of(None, 20),
+    )
