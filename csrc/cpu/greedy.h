@@ -138,7 +138,9 @@ class Sweep {
         }
       }
       sort_items(order, count, worker);
-      for (uint32_t next = 0, wanted = 1; next < count;) {
+      // Where most searches are opposed, verdicts wait on each other, and rank order serves better.
+      int64_t credit = 2 * kBatch;
+      for (uint32_t next = 0, wanted = 1; next < count && credit > 0;) {
         Queries queries;
         uint32_t size = 0;
         for (; next < count && size < wanted; ++next) {
@@ -146,7 +148,9 @@ class Sweep {
           size += ~met[slot / kWidth] >> slot % kWidth & 1;
         }
         queries.count = size;
-        wanted = batch_after(keep_unopposed(queries, met));
+        const uint32_t kept = keep_unopposed(queries, met);
+        credit += 2 * int64_t(kept) - size;
+        wanted = batch_after(kept);
       }
     }
   }
