@@ -12,8 +12,8 @@ enum class Metric : int32_t { iou, ios };
 
 enum class BoxFormat : int32_t { xyxy, xywh, cxcywh };
 
-// Which operand a NaN yields differs between the devices. No verdict depends on it, because a box
-// with a NaN coordinate has a NaN area.
+// Which operand a NaN yields differs between the devices, so no verdict may depend on it. A box
+// with a NaN coordinate has a NaN area, and such a box overlaps nothing.
 template <class T>
 FLASHNMS_INLINE T lesser(T a, T b) {
   return b < a ? b : a;
@@ -22,7 +22,7 @@ template <class T>
 FLASHNMS_INLINE T greater(T a, T b) {
   return a < b ? b : a;
 }
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) || defined(FLASHNMS_EMULATED)
 FLASHNMS_INLINE float lesser(float a, float b) { return fminf(a, b); }
 FLASHNMS_INLINE float greater(float a, float b) { return fmaxf(a, b); }
 #endif
@@ -77,7 +77,9 @@ FLASHNMS_INLINE bool overlaps(const Box<T>& a, const Box<T>& b, Metric metric, T
   const T inter = intersection(a, b);
   if (!(inter > 0) && threshold >= 0) return false;
   if (metric == Metric::iou) return iou(a, b, inter) > threshold;
-  return inter / lesser(a.area(), b.area()) > threshold && a.finite() && b.finite();
+  const T area_a = a.area(), area_b = b.area();
+  return inter / lesser(area_a, area_b) > threshold && area_a == area_a && area_b == area_b &&
+         a.finite() && b.finite();
 }
 
 }  // namespace flashnms

@@ -35,7 +35,7 @@ struct KeyRange {
   uint64_t best = 0;
   uint64_t worst = UINT64_MAX;
 
-  FLASHNMS_INLINE bool holds(uint64_t key) const { return key >= best && key <= worst; }
+  FLASHNMS_INLINE bool holds(uint64_t key) const { return (key >= best) & (key <= worst); }
   FLASHNMS_INLINE bool holds_all() const { return best == 0 && worst == UINT64_MAX; }
 };
 

@@ -188,3 +188,11 @@ def test_every_operation_rounds_by_itself(backend):
         lower = torch.nextafter(iou, tensor(0))
         assert backend.nms(boxes, tensor([2, 1]), iou.item()).tolist() == [0, 1]
         assert backend.nms(boxes, tensor([2, 1]), lower.item()).tolist() == [0]
+
+
+@pytest.mark.parametrize("scores", [[1.0, 0.0], [0.0, 1.0]])
+@pytest.mark.parametrize("metric", ["iou", "ios"])
+def test_a_finite_box_with_a_nan_area_overlaps_nothing(backend, scores, metric):
+    """Its width overflows and its height is 0."""
+    boxes = torch.tensor([[0, 0, 1, 1], [-3e38, 0, 3e38, 0]])
+    assert len(backend.check("nms", boxes, torch.tensor(scores), -0.5, metric=metric)) == 2

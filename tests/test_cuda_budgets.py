@@ -126,7 +126,7 @@ def test_postprocess_launches_do_not_depend_on_batch_or_classes(multi_label):
     ("dtype", "multi_label", "max_output"),
     [
         (torch.float16, False, 300),
-        (torch.float32, False, 2048),
+        (torch.float32, False, 1024),
         (torch.float64, False, 300),
         (torch.float64, True, 300),
         (torch.float32, True, 300),

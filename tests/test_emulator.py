@@ -96,6 +96,13 @@ def test_trouble_on_the_device_is_an_error_and_the_next_call_works(trouble, mess
     assert torch.equal(emulator.nms(boxes, scores, 0.5), expected)
 
 
+def test_a_stream_that_owns_part_of_the_gpu():
+    boxes, scores, _ = aerial(9000)
+    expected = emulator.nms(boxes, scores, 0.5)
+    with emulator.machine(multiprocessors=132, partition=5):
+        assert torch.equal(emulator.nms(boxes, scores, 0.5), expected)
+
+
 def test_an_old_driver_is_named_with_the_remedy():
     assert emulator.library.flashnms_cuda_problem(0) is None
     with emulator.machine(driver=12040):

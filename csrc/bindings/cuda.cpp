@@ -19,13 +19,20 @@ using DeviceGuard = emulator::DeviceGuard;
 using DeviceGuard = torch::stable::accelerator::DeviceGuard;
 #endif
 
+// This library has a CUDA runtime of its own, and torch may set its device lazily. But setting it
+// needlessly would replace a context that the caller has made current.
+cudaError_t use_device(int device) {
+  int current;
+  const cudaError_t status = cudaGetDevice(&current);
+  return status != cudaSuccess || current == device ? status : cudaSetDevice(device);
+}
+
 // Tensors made during a call are freed when it returns, perhaps before the kernels have run. That
 // is safe, because torch's allocator reuses their memory only on the same stream.
 class CudaBackend {
  public:
   explicit CudaBackend(Device device) : device_(device), guard_(device.index) {
-    // This library has a CUDA runtime of its own, and torch may set its device lazily.
-    gpu::check(cudaSetDevice(device.index), "select the device");
+    gpu::check(use_device(device.index), "select the device");
     void* stream;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.index, &stream));
     stream_ = static_cast<cudaStream_t>(stream);
@@ -103,16 +110,20 @@ std::string problem_on(int device) {
            ". Update the driver, or reinstall flashnms with CUDA_HOME set to an older toolkit.";
   }
   const DeviceGuard guard(device);
-  cudaError_t status = cudaSetDevice(device);
+  cudaError_t status = use_device(device);
   if (status == cudaSuccess) status = gpu::probe();
   if (status == cudaSuccess) {
     status = cudaDeviceGetAttribute(&cooperative, cudaDevAttrCooperativeLaunch, device);
   }
   if (status != cudaSuccess) {
     cudaGetLastError();
-    return std::string("flashnms was built for " FLASHNMS_ARCHITECTURES ", and CUDA says: ") +
-           cudaGetErrorString(status) +
-           ". Reinstall it with TORCH_CUDA_ARCH_LIST set to this GPU's compute capability.";
+    const std::string cause = std::string("CUDA says: ") + cudaGetErrorString(status) + ".";
+    const bool no_code = status == cudaErrorNoKernelImageForDevice ||
+                         status == cudaErrorInvalidDeviceFunction ||
+                         status == cudaErrorUnsupportedPtxVersion;
+    if (!no_code) return cause;
+    return cause + " flashnms was built for " FLASHNMS_ARCHITECTURES
+                   ". Reinstall it with TORCH_CUDA_ARCH_LIST set to this GPU's compute capability.";
   }
   return cooperative ? "" : "flashnms needs cooperative launches, which this GPU does not offer.";
 }

@@ -50,7 +50,9 @@ class Context {
   void launch(void (*kernel)(Job), int64_t blocks, int threads, Job job) {
     if (!live_) return;
     void* arguments[] = {&job};
-    check(cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(threads), arguments, 0, stream_),
+    // CUDA 12.0 cannot deduce the template argument.
+    check(cudaLaunchKernel<void(Job)>(kernel, dim3(unsigned(blocks)), dim3(threads), arguments, 0,
+                                      stream_),
           "launch a kernel");
   }
 
@@ -62,10 +64,16 @@ class Context {
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, 0),
           "size a cooperative grid");
     const int64_t resident = int64_t(each) * multiprocessors_;
-    const dim3 grid(unsigned(blocks < resident ? blocks : resident));
     void* arguments[] = {&job};
-    check(cudaLaunchCooperativeKernel(kernel, grid, dim3(threads), arguments, 0, stream_),
-          "launch a cooperative kernel");
+    for (dim3 grid(unsigned(blocks < resident ? blocks : resident));; grid.x /= 2) {
+      const cudaError_t status = cudaLaunchCooperativeKernel<void(Job)>(kernel, grid, dim3(threads),
+                                                                        arguments, 0, stream_);
+      // The stream may own only a part of the GPU, as in a green context.
+      if (status != cudaErrorCooperativeLaunchTooLarge || grid.x <= 1) {
+        return check(status, "launch a cooperative kernel");
+      }
+      cudaGetLastError();
+    }
   }
 
  private:

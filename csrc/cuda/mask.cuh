@@ -111,6 +111,7 @@ FLASHNMS_DEVICE uint32_t unwrap(Mask mask, uint32_t count, int64_t enough, const
 #pragma unroll
     for (uint32_t w = 0; w < kWarps; ++w) {
       if (first + 32 * w >= count) break;
+      const uint32_t word = words[w];  // Read inside the branch, it would be indexed at run time.
       if (w == warp()) {
         // A verdict depends only on earlier lanes, so the votes have one fixed point, the greedy
         // one. They reach it in as many steps as the longest chain in the tile.
@@ -118,14 +119,14 @@ FLASHNMS_DEVICE uint32_t unwrap(Mask mask, uint32_t count, int64_t enough, const
         uint32_t next = __ballot_sync(kAllLanes, alive);
         while (next != votes) {
           votes = next;
-          next = __ballot_sync(kAllLanes, alive && !(words[w] & votes));
+          next = __ballot_sync(kAllLanes, alive & !(word & votes));
         }
         if (lane() == 0) kept[first_tile + w] = votes;
         before = total;
       }
       __syncthreads();
       const uint32_t settled = kept[first_tile + w];
-      hits |= words[w] & settled;
+      hits |= word & settled;
       total += __popc(settled);
     }
     if (row < count) decided(row, bool(votes >> lane() & 1), before + votes_before(votes));

@@ -29,15 +29,16 @@ Path choose_path(const Candidates& in, const Keep& keep) {
   }
   // The first wave usually holds a small max_output, and then the rest of the mask is not needed.
   const bool stops_early = in.count > 2 * tuning.wave_mask && kept <= tuning.wave_mask / 4;
-  return in.count <= tuning.dense_boxes && !stops_early ? Path::dense : Path::waves;
+  // Most GPUs are slow at float64, so there it pays to test fewer pairs sooner.
+  const bool single = is_single(in.boxes.dtype) && !in.rotated;
+  return in.count <= tuning.dense_boxes / (single ? 1 : 4) && !stops_early ? Path::dense
+                                                                           : Path::waves;
 }
 
 // Only the device knows how many candidates a head has, and it is usually a small part of what it
 // could have. The block path needs no workspace for the rest.
 Path choose_path(const Head& head, int64_t limit) {
-  return output_suits_blocks(greater<int64_t>(head.images, 4), lesser(limit, head.top_k))
-             ? Path::block
-             : Path::waves;
+  return output_suits_blocks(head.images, lesser(limit, head.top_k)) ? Path::block : Path::waves;
 }
 
 void suppress(Path path, const Greedy& job, Context& context) {

@@ -80,52 +80,75 @@ class Select {
     return !head_.wanted || (head_.wanted[cls / 32] >> cls % 32 & 1);
   }
 
-  // The block calls take(entry) for each candidate of a slice.
+  // The block scans a slice. All lanes of a warp call take(entries, passed) together, each with an
+  // array of entries and a bit for each one that is a candidate.
   template <class Take>
   FLASHNMS_DEVICE void scan(int64_t image, uint32_t slice, Take take) const {
-    constexpr int kInFlight = 8;
+    constexpr uint32_t kInFlight = 8;
     const uint32_t lanes = job_.lanes, classes = uint32_t(head_.classes);
-    const uint32_t anchor = slice * (kBlock / lanes) + threadIdx.x / lanes;
-    const uint32_t first_id = anchor * classes;
+    const uint32_t own = slice * (kBlock / lanes) + threadIdx.x / lanes;
+    if (own - lane() / lanes >= head_.anchors) return;
+    const uint32_t anchor = lesser(own, uint32_t(head_.anchors) - 1), first_id = anchor * classes;
     View scores = head_.scores;
     if (kDtype != Dtype::f64) scores.dtype = kDtype;
-    using Key = std::conditional_t<kDtype == Dtype::f64, uint64_t, uint32_t>;
 
     E best = E::last();
-    for (uint32_t first = threadIdx.x % lanes; first < classes && anchor < head_.anchors;
-         first += kInFlight * lanes) {
-      Key keys[kInFlight];
+    for (uint32_t first = 0; first < classes; first += kInFlight * lanes) {
+      const auto class_at = [&](uint32_t i) {
+        return first + i * lanes + (threadIdx.x & (lanes - 1));
+      };
+      E entries[kInFlight];
+      uint32_t passed = 0;
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const uint32_t cls = lesser(first + i * lanes, classes - 1);
-        keys[i] = Key(score_key(scores, head_.score_offset(image, anchor, cls)));
+      for (uint32_t i = 0; i < kInFlight; ++i) {
+        const uint32_t cls = lesser(class_at(i), classes - 1);
+        const uint64_t key = score_key(scores, head_.score_offset(image, anchor, cls));
+        entries[i] = E::of(key, first_id + cls);
+        passed |= uint32_t((own == anchor) & (class_at(i) == cls) & head_.passing.holds(key)) << i;
       }
+      if (head_.multi_label) {
+        for (uint32_t rest = head_.wanted ? passed : 0; rest; rest &= rest - 1) {
+          const uint32_t i = __ffs(rest) - 1;
+          if (!wanted(class_at(i))) passed ^= 1u << i;
+        }
+        take(entries, passed);
+      } else {
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const uint32_t cls = first + i * lanes;
-        if (cls >= classes || !head_.passing.holds(keys[i])) continue;
-        const E entry = E::of(keys[i], first_id + cls);
-        if (!head_.multi_label) {
-          if (entry < best) best = entry;
-        } else if (wanted(cls)) {
-          take(entry);
+        for (uint32_t i = 0; i < kInFlight; ++i) {
+          if ((passed >> i & 1) && entries[i] < best) best = entries[i];
         }
       }
     }
     if (head_.multi_label) return;
-    best = best.best_of_lanes(lanes);
-    if (threadIdx.x % lanes == 0 && best < E::last() && wanted(best.id() - first_id)) take(best);
+    const E winner[] = {best.best_of_lanes(lanes)};
+    const bool speaks = threadIdx.x % lanes == 0 && winner[0] < E::last();
+    take(winner, speaks && wanted(winner[0].id() - first_id));
+  }
+
+  // A warp reserves the room for all its entries with one atomic addition.
+  template <int kCount>
+  FLASHNMS_DEVICE void append(int64_t image, const E (&entries)[kCount], uint32_t passed,
+                              E worst) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) passed &= ~(uint32_t(worst < entries[i]) << i);
+    if (!__ballot_sync(kAllLanes, passed != 0)) return;
+    const uint32_t own = __popc(passed), through = warp_running_sum(own);
+    const uint32_t start = lane() == 31 ? atomicAdd(&job_.lists.lengths[image], through) : 0;
+    uint32_t slot = __shfl_sync(kAllLanes, start, 31) + through - own;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if ((passed >> i & 1) && slot < job_.lists.capacity) {
+        job_.lists.template entries<E>(image)[slot++] = entries[i];
+      }
+    }
   }
 
   FLASHNMS_DEVICE void collect(bool again) const {
     for_own_slices([&](int64_t image, uint32_t slice) {
       if (again && job_.cuts[image].stage != Cut<E>::kFound) return;
       const E worst = again ? job_.cuts[image].high : E::last();
-      scan(image, slice, [&](const E& entry) {
-        if (worst < entry) return;
-        const uint32_t slot = atomicAdd(&job_.lists.lengths[image], 1u);
-        if (slot < job_.lists.capacity) job_.lists.template entries<E>(image)[slot] = entry;
-      });
+      scan(image, slice,
+           [&](const auto& entries, uint32_t passed) { append(image, entries, passed, worst); });
     });
   }
 
@@ -155,13 +178,17 @@ class Select {
       const E low = cut.low, high = cut.high;
       if (threadIdx.x < kBins) bins[threadIdx.x] = 0;
       __syncthreads();
-      scan(image, slice, [&](const E& entry) {
-        if (entry < low || high < entry) return;
-        const uint32_t at = word_of(byte);  // Chosen without indexing, to stay in registers.
-        const uint32_t word = at == 0   ? entry.word[0]
-                              : at == 1 ? entry.word[1]
-                                        : entry.word[E::kWords - 1];
-        atomicAdd(&bins[word >> shift_of(byte) & 0xff], 1u);
+      scan(image, slice, [&](const auto& entries, uint32_t passed) {
+#pragma unroll
+        for (uint32_t i = 0; i < sizeof(entries) / sizeof(E); ++i) {
+          const E entry = entries[i];
+          if (!(passed >> i & 1) || entry < low || high < entry) continue;
+          const uint32_t at = word_of(byte);  // Chosen without indexing, to stay in registers.
+          const uint32_t word = at == 0   ? entry.word[0]
+                                : at == 1 ? entry.word[1]
+                                          : entry.word[E::kWords - 1];
+          atomicAdd(&bins[word >> shift_of(byte) & 0xff], 1u);
+        }
       });
       __syncthreads();
       if (threadIdx.x < kBins && bins[threadIdx.x]) {
@@ -199,7 +226,7 @@ class Select {
 };
 
 template <Dtype kDtype>
-__global__ void __launch_bounds__(kBlock, 2)
+__global__ void __launch_bounds__(kBlock, kDtype == Dtype::f64 ? 1 : 2)
     select_candidates(const SelectJob<typename Select<kDtype>::E> job) {
   Select<kDtype>(job).run();
 }

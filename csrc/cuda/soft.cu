@@ -43,12 +43,7 @@ FLASHNMS_DEVICE E best_of_block(E own, uint32_t turn) {
   own = own.best_of_lanes(32);
   if (lane() == 0) bests[warp()] = own;
   __syncthreads();
-#pragma unroll
-  for (uint32_t w = 0; w < kWarps; ++w) {
-    const E other = bests[w];
-    if (other < own) own = other;
-  }
-  return own;
+  return bests[lane() % kWarps].best_of_lanes(kWarps);
 }
 
 // A thread keeps to the same positions throughout, so it alone touches their scores.
@@ -75,19 +70,31 @@ FLASHNMS_DEVICE void decay_class(const SoftJob<T, S>& job, uint32_t begin, uint3
     if (!(pick < E::last())) return;
     const Box<T> pick_box = job.boxes[pick.id()];
     best = E::last();
-    for (uint32_t at = begin + threadIdx.x; at < end; at += kBlock) {
-      const S score = job.running[at];
-      const Box<T> box = job.boxes[at];
-      if (!(score > floor)) continue;
+    const auto update = [&](uint32_t at, S score, const Box<T>& box) {
       if (at == pick.id()) {
         job.picked[job.id(at)] = score;
         job.running[at] = out;
-        continue;
+        return;
       }
       FLASHNMS_ON_PAIR_TEST();
       const S decayed = score * S(decay_factor(pick_box, box, job.decay));
       if (decayed != score) job.running[at] = decayed;
       offer(decayed, at);
+    };
+    constexpr uint32_t kInFlight = 4;
+    for (uint32_t first = begin + threadIdx.x; first < end; first += kInFlight * kBlock) {
+      S scores[kInFlight];
+      Box<T> boxes[kInFlight];
+#pragma unroll
+      for (uint32_t i = 0; i < kInFlight; ++i) {
+        const uint32_t at = first + i * kBlock;
+        scores[i] = at < end ? job.running[at] : out;
+        boxes[i] = job.boxes[lesser(at, end - 1)];
+      }
+#pragma unroll
+      for (uint32_t i = 0; i < kInFlight; ++i) {
+        if (scores[i] > floor) update(first + i * kBlock, scores[i], boxes[i]);
+      }
     }
     // Decay raises a negative score, so only after a positive pick are the later ones no better.
     if (picks >= job.limit && pick < E::of(score_key(S(0)), 0)) return;
@@ -96,7 +103,7 @@ FLASHNMS_DEVICE void decay_class(const SoftJob<T, S>& job, uint32_t begin, uint3
 
 // A block takes the classes that begin in its share of the positions.
 template <class T, class S>
-__global__ void __launch_bounds__(kBlock, 2) decay_classes(const SoftJob<T, S> job) {
+__global__ void __launch_bounds__(kBlock, 1) decay_classes(const SoftJob<T, S> job) {
   const int64_t share = ceil_div(job.in.count, gridDim.x), first = blockIdx.x * share;
   const int64_t stop = lesser(first + share, job.in.count);
   if (first >= stop) return;

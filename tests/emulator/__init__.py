@@ -24,7 +24,14 @@ MODE = os.environ.get("FLASHNMS_EMULATOR", "plain")
 class _Settings(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_int32)
-        for name in ("seed", "multiprocessors", "driver", "capturing", "failing_launches")
+        for name in (
+            "seed",
+            "multiprocessors",
+            "driver",
+            "capturing",
+            "failing_launches",
+            "partition",
+        )
     ]
 
 

@@ -22,7 +22,7 @@ def build(mode):
     """Returns the library's path. Many processes may call this at once."""
     ninja = native.Ninja(native.ROOT / "build" / f"emulator-{mode}")
     common = [f"-I{HERE}/include", "-Wno-unknown-pragmas", "-fcf-protection=none"]
-    common.append(f"-DFLASHNMS_RED_ZONE={256 if mode == 'address' else 0}")
+    common += ["-DFLASHNMS_EMULATED", f"-DFLASHNMS_RED_ZONE={256 if mode == 'address' else 0}"]
     kernel = native.cxx_command(*common, *MODES[mode], "-xc++")
     machine = native.cxx_command(*common, "-O2", "-U_FORTIFY_SOURCE")
     binding = native.cxx_command(*common, "-O1", '-DFLASHNMS_ARCHITECTURES="emulator"')

@@ -21,6 +21,7 @@ struct Settings {
   int32_t driver = 13000;
   int32_t capturing = 0;
   int32_t failing_launches = 0;
+  int32_t partition = 0;  // If not 0, the stream may use only this many multiprocessors.
 };
 struct Counters {
   int64_t launches, host_syncs, workspace_bytes, pair_tests, grid_barriers, block_barriers;

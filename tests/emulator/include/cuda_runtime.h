@@ -14,7 +14,6 @@
 #define __launch_bounds__(...)
 #define CUDART_VERSION 13000
 
-#define FLASHNMS_EMULATED
 #define FLASHNMS_ON_PAIR_TEST() emulator::count_pair_test()
 #define FLASHNMS_ON_WORKSPACE(data, bytes) emulator::open_workspace(data, bytes)
 #define FLASHNMS_ON_ARRAY(data, bytes) emulator::open_array(data, bytes)
@@ -103,7 +102,14 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return unsigned(uint64_t(a) *
 
 // Host code. What a GPU would refuse is thrown, with the reason, rather than returned.
 
-enum cudaError_t { cudaSuccess, cudaErrorLaunchOutOfResources };
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorLaunchOutOfResources,
+  cudaErrorCooperativeLaunchTooLarge,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorInvalidDeviceFunction,
+  cudaErrorUnsupportedPtxVersion
+};
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrCooperativeLaunch };
 enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
@@ -141,6 +147,9 @@ cudaError_t launch_kernel(void (*kernel)(Job), dim3 grid, dim3 block, void** arg
   static_assert(sizeof(Job) <= 4096, "too large for a kernel's arguments");
   static_assert(std::is_trivially_copyable_v<Job>);
   if (settings.failing_launches) return cudaErrorLaunchOutOfResources;
+  if (cooperative && settings.partition && grid.x > unsigned(settings.partition)) {
+    return cudaErrorCooperativeLaunchTooLarge;
+  }
   const Job job = *static_cast<const Job*>(arguments[0]);
   launch([&] { kernel(job); }, grid.x, block.x, stream, cooperative);
   return cudaSuccess;
@@ -148,14 +157,14 @@ cudaError_t launch_kernel(void (*kernel)(Job), dim3 grid, dim3 block, void** arg
 
 }  // namespace emulator
 
-template <class Job>
-cudaError_t cudaLaunchKernel(void (*kernel)(Job), dim3 grid, dim3 block, void** arguments, size_t,
+template <class Kernel>
+cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** arguments, size_t,
                              cudaStream_t stream) {
   return emulator::launch_kernel(kernel, grid, block, arguments, stream, false);
 }
-template <class Job>
-cudaError_t cudaLaunchCooperativeKernel(void (*kernel)(Job), dim3 grid, dim3 block,
-                                        void** arguments, size_t, cudaStream_t stream) {
+template <class Kernel>
+cudaError_t cudaLaunchCooperativeKernel(Kernel* kernel, dim3 grid, dim3 block, void** arguments,
+                                        size_t, cudaStream_t stream) {
   return emulator::launch_kernel(kernel, grid, block, arguments, stream, true);
 }
 inline cudaError_t cudaMemsetAsync(void* data, int byte, size_t bytes, cudaStream_t stream) {
