@@ -34,18 +34,25 @@ def test_every_default_architecture_that_the_toolkit_knows(tools):
     assert native.architectures(nvcc) == ([75, 80, 86, 90], [90])
 
 
-@pytest.mark.parametrize(("gpus", "expected"), [("8.9\\n8.0\\n8.9", [80, 89]), ("12.0", [80, 90])])
+@pytest.mark.parametrize(
+    ("gpus", "expected"), [("8.9\\n6.1\\n8.0\\n8.9", [80, 89]), ("12.0", [80, 90])]
+)
 def test_visible_gpus_narrow_the_build_if_the_toolkit_knows_them(tools, gpus, expected):
     tools("nvidia-smi", f"printf '{gpus}\\n'")
     assert native.architectures(tools("nvcc", "echo sm_80 sm_89 sm_90"))[0] == expected
 
 
 def test_a_list_of_architectures_is_obeyed_or_refused(tools, monkeypatch):
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.6;12.0+PTX 7.5")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "6.1+PTX;8.6;12.0+PTX 7.5")
     assert native.architectures("nvcc") == ([75, 86, 120], [120])
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Ampere")
     with pytest.raises(native.BuildError, match="got 'Ampere'"):
         native.architectures("nvcc")
+
+
+def test_nvcc_uses_the_chosen_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "ccache g++-12 -pthread")
+    assert "-ccbin=g++-12" in native.nvcc_command("nvcc")
 
 
 def test_a_missing_nvcc_is_named_and_is_an_error_on_request(tools, monkeypatch):

@@ -29,6 +29,7 @@ ISA_FLAGS = {
     + ["-mbmi", "-mbmi2", "-mf16c", "-mpopcnt"],
 }
 
+OLDEST_ARCHITECTURE = 70
 DEFAULT_ARCHITECTURES = (75, 80, 86, 90, 100, 120)
 
 
@@ -90,7 +91,7 @@ class Ninja:
 
 
 def compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX", "c++"))
+    return shlex.split(os.environ.get("CXX") or "c++")
 
 
 def strict() -> bool:
@@ -184,9 +185,13 @@ def architectures(nvcc: str) -> tuple[list[int], list[int]]:
             machine.add(int(match[1] + match[2]))
             if match[3]:
                 ptx.add(int(match[1] + match[2]))
-        return sorted(machine), sorted(ptx)
+        if too_old := {number for number in machine if number < OLDEST_ARCHITECTURE}:
+            print(f"flashnms: leaving out GPUs older than 7.0: {sorted(too_old)}", file=sys.stderr)
+        if machine == too_old:
+            raise BuildError("TORCH_CUDA_ARCH_LIST names no GPU of compute capability 7.0 or later")
+        return sorted(machine - too_old), sorted(ptx - too_old)
     known = {int(number) for number in re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))}
-    visible = visible_architectures()
+    visible = [number for number in visible_architectures() if number >= OLDEST_ARCHITECTURE]
     wanted = visible if visible and known.issuperset(visible) else DEFAULT_ARCHITECTURES
     chosen = [number for number in wanted if number in known]
     if not chosen:
@@ -211,7 +216,10 @@ def toolkit_flags(nvcc: str) -> tuple[list[str], list[str]]:
 
 def nvcc_command(nvcc: str, *flags: str) -> list[str]:
     warnings = ["-Xcompiler=-Wall,-Wextra", *(["--Werror=all-warnings"] if strict() else [])]
-    return [nvcc, *NVCC_FLAGS, *warnings, *flags]
+    # nvcc takes the program alone, without a launcher such as ccache before it or flags after it.
+    program = [word for word in compiler() if not word.startswith("-")][-1]
+    host = [f"-ccbin={program}"] if os.environ.get("CXX") else []
+    return [nvcc, *host, *NVCC_FLAGS, *warnings, *flags]
 
 
 def build_cuda(folder: Path) -> Path:
