@@ -59,7 +59,10 @@ mmcv-check: build $(filter $(MMCV_ENV)/%,$(MMCV_PYTHON))
 	$(MMCV_PYTHON) $(if $(RECORD),tests/mmcv_answers.py,-c 'import mmcv.ops')
 	$(MMCV_PYTHON) -m pytest -q -m 'not emulator and not cuda' tests/test_compat_mmcv.py
 
-.PHONY: gpu-check install-check
+.PHONY: counts gpu-check install-check
+
+counts: build
+	PYTHONPATH=$(PYTHONPATH):tests $(BIN)/python -m emulator
 
 # Uses the torch, torchvision and pytest that $(PYTHON) already has, and no network.
 gpu-check:
