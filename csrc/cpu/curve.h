@@ -131,10 +131,9 @@ class Curve {
       code.scale[axis] = usable ? scale : 0;
       sides[axis] = usable ? side * (axis % 2 ? typical_aspect : 1) : 0;
     }
-    const int wanted = count <= kFewItems ? 12
-                       : count < 2048     ? 2 * bit_width(count) - 2
-                       : count < 200000   ? 22
-                                          : kMostBits;
+    // Many more cells than boxes, since most stay empty, in as few passes of the sort as may be.
+    int wanted = count < 200000 ? lesser(2 * bit_width(count) - 2, 2 * kMostDigitBits) : kMostBits;
+    if (count <= kFewItems) wanted = 12;
     for (code.bits = 0; code.bits < wanted; ++code.bits) {
       int axis = 0;
       for (int other = 1; other < 4; ++other) axis = sides[other] > sides[axis] ? other : axis;
