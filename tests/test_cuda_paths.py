@@ -125,12 +125,14 @@ def test_pruning_keeps_pairs_within_a_rounding_step(gpu, threshold, dtype):
     ("dtype", "x_scale", "y_scale", "shift"),
     [
         (torch.float32, 1e-23, 1e-23, 0),  # Areas are subnormal, or zero.
+        (torch.float32, 1e-6, 4e-41, 0),  # Areas of a few rounding steps make unlike boxes equal.
         (torch.float32, 1e-16, 1e-16, 0),  # Areas lie on both sides of the limit of precision.
         (torch.float32, 1e-45, 1e30, 0),  # Widths are subnormal, and areas are not.
         (torch.float32, 1e18, 3e18, 0),  # Some areas overflow.
         (torch.float32, 1e37, 1e-30, -15),  # Coordinates are near the largest float.
         (torch.float32, 1, 1, 2**24 - 20),  # A box is a few rounding steps wide.
         (torch.float64, 1e-162, 1e-162, 0),
+        (torch.float64, 1e-6, 1.5e-319, 0),
         (torch.float64, 1e150, 1e-140, 0),
         (torch.float64, 5e306, 1e-300, -15),
         (torch.float64, 1, 1, 2**53 - 20),
@@ -140,7 +142,8 @@ def test_index_at_the_limits_of_floats(gpu, dtype, x_scale, y_scale, shift, metr
     boxes, scores, _ = lattice(500, seed=5)
     scale = torch.tensor([x_scale, y_scale] * 2, dtype=torch.float64)
     boxes = ((boxes.double() + shift) * scale).to(dtype)
-    check(gpu, SMALL_WAVES, "nms", boxes, scores, 0.45, metric=metric)
+    for threshold in (0.05, 0.45, 0.9):
+        check(gpu, SMALL_WAVES, "nms", boxes, scores, threshold, metric=metric)
 
 
 def test_wide_search_finds_a_small_box_inside_a_huge_one(gpu):

@@ -40,7 +40,8 @@ def kernels_of(source: Path, architecture: int) -> list[Kernel]:
         if result.returncode:
             raise native.BuildError(result.stderr)
         ptx = Path(folder, f"{source.stem}.ptx").read_text()
-    bodies = {body.partition("(")[0]: body for body in ptx.split(".entry ")[1:]}
+    entries = (text.partition("\n.func")[0] for text in ptx.split(".entry ")[1:])
+    bodies = {body.partition("(")[0]: body for body in entries}
     kernels = []
     for report in result.stderr.split("Compiling entry function '")[1:]:
         symbol = report.partition("'")[0]

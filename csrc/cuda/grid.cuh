@@ -64,6 +64,8 @@ class Grid {
     I first, last;
   };
 
+  Grid() = default;
+
   // All lanes call it. `sample` is a box that the lane has picked from the image.
   FLASHNMS_DEVICE Grid(const Overlap& overlap, const Shape& sample) {
     const T threshold = T(overlap.threshold);

@@ -43,10 +43,17 @@ class Waves {
       : job_(job),
         scan_(scan),
         image_(image),
-        grid_(job.overlap, node(uint32_t(uint64_t(count) * lane() / 32)).shape),
+        grid_(shared<Grid<Shape>>()),
         drops_(job.overlap),
         kept_(job.kept),
-        survivors_(job.survivors) {}
+        survivors_(job.survivors) {
+    // Every block works out the same grid, and keeps it out of the searches' registers.
+    if (warp() == 0) {
+      const Grid<Shape> grid(job.overlap, node(uint32_t(uint64_t(count) * lane() / 32)).shape);
+      if (lane() == 0) shared<Grid<Shape>>() = grid;
+    }
+    __syncthreads();
+  }
 
   FLASHNMS_DEVICE void run(uint32_t count) {
     kept_.reset(uint32_t(lesser<int64_t>(count, job_.keep.limit + job_.largest_wave)));
@@ -288,7 +295,7 @@ class Waves {
   const WavesJob<Shape>& job_;
   GridScan& scan_;
   const int64_t image_;
-  const Grid<Shape> grid_;
+  const Grid<Shape>& grid_;
   const PairTest<Shape> drops_;
   Index<Shape> kept_, survivors_;
   uint32_t kept_count_ = 0;
