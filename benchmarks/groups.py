@@ -184,9 +184,8 @@ def hard(setup: Setup) -> Iterator[Row]:
 def threads(setup: Setup) -> Iterator[Row]:
     def on_two(make: Callable[[], Trial]) -> Trial:
         trial = make()
-        return Trial(
-            replace(trial.ours, threads=2), trial.check, {"one thread": lambda: trial.ours}
-        )
+        rivals = {"one thread": lambda: trial.ours}
+        return Trial(replace(trial.ours, threads=2), trial.check, rivals, turns=9)
 
     sizes = [("photo", 100, 80), ("photo", 1_000, 1), ("photo", 10_000, 80), ("photo", 30_000, 80)]
     sizes += [("aerial", 100_000, 15), ("aerial", 1_000_000, 1), ("aerial", 1_000_000, 15)]

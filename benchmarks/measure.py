@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ class Trial:
     ours: Call
     check: Callable[[Any], object]
     rivals: dict[str, Callable[[], Call]]
+    turns: int = 0  # Where a ratio near 1 matters: how often all are timed again, in turn.
 
 
 def last_path(device: str) -> str:
@@ -106,6 +108,17 @@ class Bench:
         self.warm.add(name)
         return result
 
+    def in_turns(self, calls: dict[str, Call], turns: int) -> dict[str, dict[str, Any]]:
+        """The median of each call's turns, so that a spell of noise falls on all or on none."""
+        rounds = [{name: self.time(call) for name, call in calls.items()} for _ in range(turns)]
+        return {
+            name: {
+                "seconds": statistics.median(each[name]["seconds"] for each in rounds),
+                "runs": sum(each[name]["runs"] for each in rounds),
+            }
+            for name in calls
+        }
+
     def row(self, title: str, boxes: int, trial: Trial) -> dict[str, Any]:
         """Raises WrongAnswer before anything is timed. A rival's trouble becomes its note."""
         output, ours = self.once(trial.ours, boxes)
@@ -142,4 +155,8 @@ class Bench:
             results[name] = result
             if self.device == "cuda":
                 torch.cuda.empty_cache()
+        if trial.turns:
+            calls = {"flashnms": trial.ours} | {name: make() for name, make in trial.rivals.items()}
+            for name, timing in self.in_turns(calls, trial.turns).items():
+                results[name] |= timing
         return {"kept": len(kept), "path": path, "results": results}
