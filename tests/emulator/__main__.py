@@ -14,10 +14,18 @@ ROWS = [
     *((scene, 200_000, 1) for scene in ("aerial", "pile", "chain", "tied", "tied_grid")),
     ("aerial", 1_000_000, 1),
 ]
-COLUMNS = (
-    "Scene, Boxes, Classes, Kept, Path, Launches, Pair tests a box, Grid barriers, Block barriers, "
-    "Workspace bytes a box"
-).split(", ")
+COLUMNS = [
+    "Scene",
+    "Boxes",
+    "Classes",
+    "Kept",
+    "Path",
+    "Launches",
+    "Pair tests a box",
+    "Grid barriers",
+    "Block barriers",
+    "Workspace bytes a box",
+]
 
 print(f"| {' | '.join(COLUMNS)} |\n|---{'|--:' * (len(COLUMNS) - 1)}|")
 for scene, n, classes in ROWS:
