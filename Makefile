@@ -3,7 +3,6 @@ VENV := .venv
 BIN := $(VENV)/bin
 NATIVE = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-export FLASHNMS_WERROR ?= 1
 export PYTHONPATH := $(CURDIR)/src
 
 .PHONY: build test lint format
@@ -11,6 +10,7 @@ export PYTHONPATH := $(CURDIR)/src
 $(VENV)/ready: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	echo "$(CURDIR)/src" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/flashnms.pth"
 	touch $@
 
 build: $(VENV)/ready

@@ -102,13 +102,15 @@ def stages(out: Path) -> list[list[Step]]:
     python = sys.executable
     has_gpu = "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
     own = "tests/test_cuda_device.py", "tests/test_cuda_paths.py"
+    # Merely collecting the last two would build the emulator.
+    others = (*own, "tests/test_cuda_budgets.py", "tests/test_emulator.py")
     benchmark = ["-m", "benchmarks", "--device", "cuda", "--quick", "--out", str(out / "bench")]
     return [
         [Step("find a GPU", [python, "-c", has_gpu], 60)],
         [Step("build", [python, "-c", "import gpu_check; gpu_check.build()"], 240)],
         [Step("self-test", [python, "-m", "flashnms"], 60)],
         [
-            Step("behaviour tests", [*PYTEST, *(f"--ignore={path}" for path in own)], 180),
+            Step("behaviour tests", [*PYTEST, *(f"--ignore={path}" for path in others)], 180),
             Step("streams, devices, graphs and full sizes", [*PYTEST, own[0]], 180),
             Step("forced paths", [*PYTEST, own[1]], 180),
             *(sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")),
