@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import shapely
 import torch
+from shapely import affinity
 from torchvision.ops.boxes import _batched_nms_vanilla
 
 import flashnms
@@ -84,7 +86,6 @@ def test_a_sampled_check_finds_a_scattered_fault(monkeypatch):
 
 
 def test_the_rotated_overlap_is_shapelys():
-    shapely, affinity = pytest.importorskip("shapely"), pytest.importorskip("shapely.affinity")
     rng = np.random.default_rng(0)
     a, b = rng.uniform([0, 0, 1, 1, -7], [6, 6, 9, 9, 7], (2, 200, 5))
     b[:10], a[10:20, 4], b[10:20, 4] = a[:10], 0, 0

@@ -102,8 +102,11 @@ def stages(out: Path) -> list[list[Step]]:
     python = sys.executable
     has_gpu = "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
     own = "tests/test_cuda_device.py", "tests/test_cuda_paths.py"
-    # Merely collecting the last two would build the emulator.
-    others = (*own, "tests/test_cuda_budgets.py", "tests/test_emulator.py")
+    # These have no GPU tests, and collecting them would build the emulator or need more packages.
+    others = [
+        *own,
+        *(f"tests/test_{name}.py" for name in ("cuda_budgets", "emulator", "benchmarks")),
+    ]
     benchmark = ["-m", "benchmarks", "--device", "cuda", "--quick", "--out", str(out / "bench")]
     return [
         [Step("find a GPU", [python, "-c", has_gpu], 60)],
