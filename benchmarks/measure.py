@@ -130,7 +130,10 @@ class Bench:
         kept = (trial.ours.read or array)(output)
         del output
         if ours["seconds"] < SLOW_OURS or self.device == "cuda":
-            ours |= self.time(trial.ours, 2.5 * ours["seconds"] * (self.device == "cpu"))
+            # Growth compares rows, so a spell of noise must not fill the whole of one's timing.
+            patience = 10 * self.seconds * (boxes >= MEMORY_FROM)
+            at_least = max(patience, 2.5 * ours["seconds"]) if self.device == "cpu" else 0
+            ours |= self.time(trial.ours, at_least)
         else:
             again = self.once(trial.ours)[1]["seconds"]
             ours |= {"seconds": min(ours["seconds"], again), "runs": 2}
