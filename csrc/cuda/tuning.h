@@ -54,7 +54,7 @@ constexpr int kMaskBoxes = 16384;  // The largest mask: 32 MiB.
 constexpr int kWaveGrowth = 4;
 constexpr int kNeighbours = 15;  // Remembered for each survivor. With their count, 64 bytes.
 constexpr int kMostLooks = 512;  // After which a thread leaves a crowded box to a later wave.
-constexpr int kMostRounds = 24;  // Realistic scenes settle in 6 to 12.
+constexpr int kMostRounds = 24;  // After which what is still open joins the next wave.
 constexpr int kWideCells = 64;   // A box that reaches more cells gets a whole warp.
 
 }  // namespace flashnms::gpu
