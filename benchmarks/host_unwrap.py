@@ -21,12 +21,10 @@ def library() -> ctypes.CDLL | str:
         # One architecture is enough where no GPU is visible, to show that the source compiles.
         machine, ptx = native.architectures(nvcc)
         machine = machine if torch.cuda.is_available() else machine[:1]
-        codes = [f"-gencode=arch=compute_{n},code=sm_{n}" for n in machine]
-        codes += [f"-gencode=arch=compute_{n},code=compute_{n}" for n in ptx]
+        codes = native.code_flags(machine, ptx)
         ninja = native.Ninja(native.ROOT / "build/host_unwrap")
         source = ninja.compile(Path(__file__).with_suffix(".cu"), native.nvcc_command(nvcc, *codes))
-        runtime = ["-lcudart_static", "-Wl,--exclude-libs,ALL", "-ldl", "-lrt", "-lpthread"]
-        flags = ["-shared", *native.toolkit_flags(nvcc)[1], *runtime]
+        flags = ["-shared", *native.toolkit_flags(nvcc)[1], *native.CUDA_RUNTIME]
         path = ninja.link("libhost_unwrap.so", [source], flags)
         ninja.run()
     except native.BuildError as error:

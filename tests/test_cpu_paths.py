@@ -1,7 +1,6 @@
 """Every path of the CPU core, on every instruction set, against the oracle."""
 
 import ctypes
-import fcntl
 import itertools
 import math
 
@@ -26,10 +25,7 @@ def sixteen_lanes():
     command = native.cxx_command("-O1", "-fvisibility=default", "-Wno-psabi")
     sources = [native.CSRC / "cpu" / name for name in ("kernels_avx512.cpp", "arena.cpp")]
     library = ninja.link("kernels.so", [ninja.compile(s, command) for s in sources], ["-shared"])
-    ninja.folder.mkdir(parents=True, exist_ok=True)
-    with open(ninja.folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        ninja.run()
+    ninja.run()
     kernels = ctypes.c_char.in_dll(ctypes.CDLL(str(library)), "_ZN8flashnms3cpu6avx5128kKernelsE")
     return ctypes.byref(kernels)
 

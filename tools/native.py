@@ -4,6 +4,7 @@ torch's own extension builder is not used: it cannot give each file its own inst
 misplaces the toolkit when nvcc is a wrapper, and crashes on a machine with no GPU.
 """
 
+import fcntl
 import importlib.util
 import os
 import platform
@@ -28,6 +29,9 @@ ISA_FLAGS = {
     "_avx512": [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")]
     + ["-mbmi", "-mbmi2", "-mf16c", "-mpopcnt"],
 }
+
+# A private, static CUDA runtime: the library then loads beside any build of torch.
+CUDA_RUNTIME = ["-lcudart_static", "-Wl,--exclude-libs,ALL", "-ldl", "-lrt", "-lpthread"]
 
 OLDEST_ARCHITECTURE = 70
 DEFAULT_ARCHITECTURES = (75, 80, 86, 90, 100, 120)
@@ -73,12 +77,18 @@ class Ninja:
         return self.folder / self._edge("link", name, objects, run=compiler(), libraries=flags)
 
     def run(self, quiet: bool = False) -> None:
-        """Without ninja, compiles every file in turn."""
+        """Processes that build in one folder take turns."""
         if shutil.which(compiler()[0]) is None:
             raise BuildError(
                 f"no C++ compiler: {compiler()[0]} was not found. Install g++, or set CXX"
             )
         self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._build(quiet)
+
+    def _build(self, quiet: bool) -> None:
+        """Without ninja, compiles every file in turn."""
         commands = self.commands
         beside_python = f"{os.environ.get('PATH', '')}{os.pathsep}{Path(sys.executable).parent}"
         if ninja := shutil.which("ninja", path=beside_python):
@@ -199,6 +209,12 @@ def architectures(nvcc: str) -> tuple[list[int], list[int]]:
     return chosen, chosen[-1:]
 
 
+def code_flags(machine: Sequence[int], ptx: Sequence[int]) -> list[str]:
+    codes = [f"-gencode=arch=compute_{n},code=sm_{n}" for n in machine]
+    codes += [f"-gencode=arch=compute_{n},code=compute_{n}" for n in ptx]
+    return codes
+
+
 def toolkit_flags(nvcc: str) -> tuple[list[str], list[str]]:
     """The toolkit's include and library flags, from nvcc itself, which may be a wrapper."""
     plan = output_of(nvcc, "--dryrun", "-x", "cu", "-c", os.devnull)
@@ -226,8 +242,7 @@ def build_cuda(folder: Path) -> Path:
     nvcc = find_nvcc() or "nvcc"
     try:
         machine, ptx = architectures(nvcc)
-        codes = [f"-gencode=arch=compute_{n},code=sm_{n}" for n in machine]
-        codes += [f"-gencode=arch=compute_{n},code=compute_{n}" for n in ptx]
+        codes = code_flags(machine, ptx)
         names = " ".join([f"sm_{n}" for n in machine] + [f"compute_{n}" for n in ptx])
         includes, library_folders = toolkit_flags(nvcc)
 
@@ -237,9 +252,7 @@ def build_cuda(folder: Path) -> Path:
         binding = cxx_command("-O2", "-DUSE_CUDA", f'-DFLASHNMS_ARCHITECTURES="{names}"')
         binding += torch_compile_flags() + includes
         objects.append(ninja.compile(CSRC / "bindings/cuda.cpp", binding))
-        # A private, static CUDA runtime: the library then loads beside any build of torch.
-        runtime = ["-lcudart_static", "-Wl,--exclude-libs,ALL", "-ldl", "-lrt", "-lpthread"]
-        flags = torch_link_flags("torch_cpu", "torch_cuda") + library_folders + runtime
+        flags = torch_link_flags("torch_cpu", "torch_cuda") + library_folders + CUDA_RUNTIME
         library = ninja.link("libflashnms_cuda.so", objects, flags)
         ninja.run()
     except BuildError as error:

@@ -1,6 +1,5 @@
 """Builds the CUDA core and its binding for the CPU, with or without checks."""
 
-import fcntl
 import os
 import sys
 from pathlib import Path
@@ -36,10 +35,7 @@ def build(mode):
     flags = native.torch_link_flags("torch_cpu") + (SANITIZERS if mode == "address" else [])
     library = ninja.link("libflashnms_emulator.so", objects, flags)
 
-    ninja.folder.mkdir(parents=True, exist_ok=True)
-    with open(ninja.folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        ninja.run(quiet=True)
+    ninja.run(quiet=True)
     return library
 
 
