@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -165,6 +166,33 @@ def test_a_gpu_that_cannot_run_the_kernels_raises_every_time(pretend_gpu):
     for _ in range(2):
         with pytest.raises(RuntimeError, match="cannot run on cuda:0: the driver is too old"):
             pretend_gpu("sm_86", b"the driver is too old")
+
+
+@pytest.mark.parametrize(
+    ("broken", "capturing", "kind", "message"),
+    [
+        (False, False, torch.OutOfMemoryError, "out of memory"),
+        (True, False, RuntimeError, "device-side assert"),
+        (True, True, torch.OutOfMemoryError, "out of memory"),
+    ],
+)
+def test_a_failed_allocation_names_its_cause(
+    pretend_gpu, monkeypatch, broken, capturing, kind, message
+):
+    def allocate(*_):
+        raise RuntimeError("flashnms: out of memory on cuda:0")
+
+    def query():
+        if broken:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+    monkeypatch.setitem(_native.OPERATORS, "nms", allocate)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(query=query))
+    with pytest.raises(RuntimeError, match=message) as caught:
+        pretend_gpu("sm_89")
+    assert caught.type is kind
 
 
 @pytest.mark.parametrize(

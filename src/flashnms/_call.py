@@ -95,6 +95,9 @@ def _run(name: str, arguments: tuple[Any, ...]) -> Any:
         return OPERATORS[name](*arguments)
     except RuntimeError as error:
         # The stable ABI loses the type of a failed allocation's error.
-        if "flashnms: out of memory" in str(error):
-            raise torch.OutOfMemoryError(str(error)) from None
-        raise
+        if "flashnms: out of memory" not in str(error):
+            raise
+        message = str(error)
+    if boxes.is_cuda:
+        _devices.raise_earlier_fault(boxes.get_device())
+    raise torch.OutOfMemoryError(message)

@@ -60,6 +60,13 @@ def require_gpu(index: int) -> None:
     ready_gpus.add(index)
 
 
+def raise_earlier_fault(index: int) -> None:
+    """After any kernel's fault, a GPU refuses to allocate however much memory is free."""
+    with torch.cuda.device(index):
+        if not torch.cuda.is_current_stream_capturing():  # A query would spoil the capture.
+            torch.cuda.current_stream().query()
+
+
 def _without_kernel(name: str, *arguments: Any) -> Any:
     """Runs an operator for tensors that have no native kernel, also from a saved model."""
     _shapes.check(name, arguments)
