@@ -18,6 +18,18 @@ void for_images(int64_t images, int64_t boxes, Call& call, Task task) {
   });
 }
 
+// Calls `use(rule)`. Most calls get the plain rule, whose loops do not branch for any variant.
+template <class Use>
+void with_upright_rule(Dtype dtype, const Overlap& overlap, bool assigns, Use use) {
+  if (!is_single(dtype)) {
+    use(UprightRule<double>{overlap.metric, overlap.threshold});
+  } else if (assigns || overlap.metric != Metric::iou) {
+    use(UprightRule<float>{overlap.metric, float(overlap.threshold)});
+  } else {
+    use(UprightRule<float, true>{overlap.metric, float(overlap.threshold)});
+  }
+}
+
 template <class Rule>
 void nms_by(const Rule& rule, const Candidates& in, const Keep& keep, Call& call) {
   for_images(in.images, in.count, call, [&](int64_t image, Worker& worker) {
@@ -33,18 +45,13 @@ void nms_by(const Rule& rule, const Candidates& in, const Keep& keep, Call& call
 }
 
 inline void nms(const Candidates& in, const Overlap& overlap, const Keep& keep, Call& call) {
-  if (in.rotated) {
-    nms_by(RotatedRule{overlap.threshold}, in, keep, call);
-  } else if (is_single(in.boxes.dtype)) {
-    nms_by(UprightRule<float>{overlap.metric, float(overlap.threshold)}, in, keep, call);
-  } else {
-    nms_by(UprightRule<double>{overlap.metric, overlap.threshold}, in, keep, call);
-  }
+  if (in.rotated) return nms_by(RotatedRule{overlap.threshold}, in, keep, call);
+  with_upright_rule(in.boxes.dtype, overlap, keep.keepers != nullptr,
+                    [&](const auto& rule) { nms_by(rule, in, keep, call); });
 }
 
-template <class T>
-void postprocess_as(const Head& head, const Overlap& overlap, const Detections& out, Call& call) {
-  const UprightRule<T> rule{overlap.metric, T(overlap.threshold)};
+template <class Rule>
+void postprocess_by(const Rule& rule, const Head& head, const Detections& out, Call& call) {
   constexpr int64_t kScoresPerBox = 64;
   const int64_t work = head.anchors * head.classes / kScoresPerBox + 1;
   for_images(head.images, work, call, [&](int64_t image, Worker& worker) {
@@ -61,8 +68,8 @@ void postprocess_as(const Head& head, const Overlap& overlap, const Detections& 
 
 inline void postprocess(const Head& head, const Overlap& overlap, const Detections& out,
                         Call& call) {
-  const auto run = is_single(head.boxes.dtype) ? postprocess_as<float> : postprocess_as<double>;
-  run(head, overlap, out, call);
+  with_upright_rule(head.boxes.dtype, overlap, false,
+                    [&](const auto& rule) { postprocess_by(rule, head, out, call); });
 }
 
 inline void soft_nms(const Candidates& in, const Decay& decay, const Keep& keep, void* scores,

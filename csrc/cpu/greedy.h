@@ -24,7 +24,7 @@ class Sweep {
 
     // Keeping a box out of turn could take a dropped one from its rightful keeper.
     const bool forced = worker.call.forced == Path::regions;
-    if (!group.keepers && (forced || count > kMostInCache)) {
+    if (!group.assigns() && (forced || count > kMostInCache)) {
       // The best few clear most of any crowd, which no region would hold whole.
       sweep.by_rank(items, group.count / 128);
       sweep.by_region(forced ? 4 : kRegionLeaves, worker);

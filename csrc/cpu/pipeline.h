@@ -16,6 +16,7 @@ void settle_classes(const Source<Batch>& source, const Rule& rule, const Item* i
                     Worker& worker) {
   using T = typename Rule::Real;
   using Shape = typename Rule::Shape;
+  if constexpr (Rule::kPlain) keepers = nullptr;
   uint32_t repeats = 0;
   for (uint32_t i = 1; i < count && !repeats; ++i)
     repeats = key_of(members[i] ^ members[i - 1]) == 0;
@@ -78,9 +79,10 @@ uint32_t settle(const Source<Batch>& source, const Rule& rule, Item* items, uint
 
 // Where a sample shows that one box drops most others, takes out those that the best box drops,
 // in the order in which they lie, so that they are never sorted.
-template <class T>
-void clear_pile(const Source<Candidates>& source, const UprightRule<T>& rule, Ranking& ranking,
+template <class Rule>
+void clear_pile(const Source<Candidates>& source, const Rule& rule, Ranking& ranking,
                 int64_t* keepers) {
+  using T = typename Rule::Real;
   constexpr uint32_t kChunk = 16 * kWidth;
   if (ranking.count < kChunk || source.has_classes()) return;
   Item* const items = ranking.items;

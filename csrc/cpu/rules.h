@@ -4,6 +4,7 @@
 //   active(block)            the lanes that may drop or be dropped; the others are simply kept
 //   hits(box, area, block)   of the active lanes, those that the box may drop
 //   kExact                   whether it drops them all; if not, confirm(better, worse) decides
+//   kPlain                   whether it is compiled for IoU alone, with no keepers to record
 //   prunes(), reach()        whether a tree may be used, and what it may assume
 #pragma once
 
@@ -73,11 +74,11 @@ FLASHNMS_INLINE auto is_solid(const B& b) {
 }
 
 // The same operations as overlaps() in box.h, in the same order.
-template <class T>
+template <class T, bool Plain = false>
 struct UprightRule {
   using Real = T;
   using Shape = Box<T>;
-  static constexpr bool kExact = true;
+  static constexpr bool kExact = true, kPlain = Plain;
 
   Metric metric;
   T threshold;
@@ -102,7 +103,7 @@ struct UprightRule {
       return greater(none, lesser(b.x2, splat(a.x2)) - greater(b.x1, splat(a.x1))) *
              greater(none, lesser(b.y2, splat(a.y2)) - greater(b.y1, splat(a.y1)));
     };
-    if (metric == Metric::ios) {
+    if (!kPlain && metric == Metric::ios) {
       return use([=](const Box<T>& a, T area, const BoxLanes<T>& b) {
         return inter(a, b) / lesser((b.x2 - b.x1) * (b.y2 - b.y1), splat(area));
       });
@@ -141,7 +142,7 @@ struct UprightRule {
 struct RotatedRule {
   using Real = double;
   using Shape = RotatedBox;
-  static constexpr bool kExact = false;
+  static constexpr bool kExact = false, kPlain = false;
 
   double threshold;
 

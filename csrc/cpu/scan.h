@@ -17,6 +17,8 @@ struct Group {
   uint8_t* kept;                       // Out. kWidth more can be written.
   uint32_t* keepers;                   // Optional. Holds each index; a dropped box's is replaced.
 
+  bool assigns() const { return !Rule::kPlain && keepers; }
+
   // Fills the block from box `first` on, and returns its active lanes.
   FLASHNMS_INLINE Mask load(uint32_t first, Block<T>& block) const {
     const Box<T>* from = boxes + first;
@@ -27,7 +29,7 @@ struct Group {
   // Which lanes of `hits` the kept box `better` drops. `index(lane)` is the box in a lane.
   template <class Index>
   FLASHNMS_INLINE Mask drop(uint32_t better, Mask hits, Index index) const {
-    if (Rule::kExact && !keepers) return hits;
+    if (Rule::kExact && !assigns()) return hits;
     for (Mask rest = hits; rest; rest &= rest - 1) {
       const uint32_t worse = index(first_lane(rest));
       bool dropped = true;
@@ -35,7 +37,7 @@ struct Group {
         dropped = better < worse && rule.confirm(shapes[better], shapes[worse]);
       }
       if (!dropped) hits ^= rest & -rest;
-      if (dropped && keepers) keepers[worse] = better;
+      if (dropped && assigns()) keepers[worse] = better;
     }
     return hits;
   }
@@ -62,9 +64,9 @@ uint32_t scan(const Group<Rule> group, uint32_t most_kept, Arena& arena) {
       open ^= group.drop(better, hits, [&](uint32_t lane) { return first + lane; });
     };
     if constexpr (Rule::kExact) {
-      if (!group.keepers) open &= ~group.rule.any_hits(boxes, areas, kept, block);
+      if (!group.assigns()) open &= ~group.rule.any_hits(boxes, areas, kept, block);
     }
-    if (!Rule::kExact || group.keepers) {
+    if (!Rule::kExact || group.assigns()) {
       for (uint32_t k = 0; k < kept; ++k) apply(indices[k], boxes[k], areas[k]);
     }
     for (uint32_t lane = 0; lane < kWidth; ++lane) group.kept[first + lane] = 0;
