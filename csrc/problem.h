@@ -76,6 +76,9 @@ struct Head {
   // The most candidates that an image can have.
   FLASHNMS_INLINE int64_t possible() const { return multi_label ? anchors * classes : anchors; }
 
+  FLASHNMS_INLINE bool wants(uint32_t cls) const {
+    return !wanted || (wanted[cls / 32] >> cls % 32 & 1);
+  }
   FLASHNMS_INLINE int64_t score_offset(int64_t image, int64_t anchor, int64_t cls) const {
     return image * scores.stride[0] + anchor * scores.stride[1] + cls * scores.stride[2];
   }

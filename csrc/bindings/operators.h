@@ -82,7 +82,7 @@ class Operators {
     const Tensor indices = allocate(device, Element::index, {limit});
     if (limit == 0) return indices;
     backend.nms(in, overlap, {limit, pointer(indices), backend.counter()});
-    return first_rows(indices, backend.kept());
+    return first_of(indices, backend.kept());
   }
 
   static Tensor nms(Tensor boxes, Tensor scores, std::optional<Tensor> idxs, double threshold,
@@ -151,7 +151,7 @@ class Operators {
     const int64_t kept = backend.kept();
     const Tensor merged = allocate(device, real, {kept, 4});
     backend.merge(in, keep, mode, pointer<void>(merged));
-    return {first_rows(indices, kept), merged};
+    return {first_of(indices, kept), merged};
   }
 
   static Pair soft_nms(Tensor boxes, Tensor scores, std::optional<Tensor> idxs, double threshold,
@@ -174,7 +174,7 @@ class Operators {
     backend.soft_nms(in, decay, {limit, pointer(indices), backend.counter()},
                      pointer<void>(decayed));
     const int64_t kept = backend.kept();
-    return {first_rows(indices, kept), first_rows(decayed, kept)};
+    return {first_of(indices, kept), first_of(decayed, kept)};
   }
 
   static std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> postprocess(

@@ -117,13 +117,13 @@ T* pointer(const Tensor& tensor) {
   return static_cast<T*>(tensor.mutable_data_ptr());
 }
 
-// The first rows of a contiguous tensor of 1 or 2 dimensions, sharing its memory.
-inline Tensor first_rows(const Tensor& tensor, int64_t rows) {
-  if (rows == tensor.size(0)) return tensor;
-  const int64_t sizes[] = {rows, tensor.sizes().back()};
+// The first elements of a contiguous vector, sharing its memory.
+inline Tensor first_of(const Tensor& vector, int64_t count) {
+  if (count == vector.size(0)) return vector;
+  const int64_t stride = 1;
   AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), tensor.dim(), sizes,
-                                                        tensor.strides().data(), 0, &handle));
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch__reinterpret_tensor(vector.get(), 1, &count, &stride, 0, &handle));
   return Tensor(handle);
 }
 

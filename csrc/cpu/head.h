@@ -61,10 +61,6 @@ class HeadScan {
     return score_key(head_.scores, head_.score_offset(image_, anchor, cls));
   }
 
-  bool wanted(uint32_t cls) const {
-    return !head_.wanted || head_.wanted[cls / 32] >> cls % 32 & 1;
-  }
-
   void grow() {
     capacity_ = uint32_t(lesser(head_.possible(), greater<int64_t>(1024, int64_t(4) * capacity_)));
     Item* larger = worker_.arena.take<Item>(capacity_);
@@ -73,7 +69,7 @@ class HeadScan {
   }
 
   FLASHNMS_INLINE void offer(uint64_t key, uint32_t anchor, uint32_t cls) {
-    if (!head_.passing.holds(key) || !wanted(cls)) return;
+    if (!head_.passing.holds(key) || !head_.wants(cls)) return;
     if (count_ == capacity_) grow();
     items_[count_++] = make_item(uint32_t(key), anchor * classes_ + cls);
   }
@@ -96,7 +92,7 @@ class HeadScan {
     } else if (anchor_step == 1 && head_.multi_label) {
       order = Order::any;
       for (uint32_t cls = 0; cls < classes_; ++cls) {
-        if (!wanted(cls)) continue;
+        if (!head_.wants(cls)) continue;
         for_passing(scores + cls * class_step, anchors_,
                     [&](uint32_t anchor, float score) { offer(score_key(score), anchor, cls); });
       }

@@ -82,7 +82,7 @@ inline Ranking ranking_of(const Candidates& in, int64_t image, Worker& worker) {
   for (uint32_t id = 0; id < valid; ++id) {
     const uint64_t key = local.key(image, id);
     items[count] = make_item(uint32_t(key), id);
-    count += (key >= local.passing.best) & (key <= local.passing.worst);
+    count += local.passing.holds(key);
   }
   if (is_single(in.scores.dtype)) return {items, count, Order::by_id};
   return rank_wide(items, count, [&](uint32_t id) { return in.key(image, id); }, worker);

@@ -76,10 +76,6 @@ class Select {
     }
   }
 
-  FLASHNMS_DEVICE bool wanted(uint32_t cls) const {
-    return !head_.wanted || (head_.wanted[cls / 32] >> cls % 32 & 1);
-  }
-
   // The block scans a slice. All lanes of a warp call take(entries, passed) together, each with an
   // array of entries and a bit for each one that is a candidate.
   template <class Take>
@@ -109,7 +105,7 @@ class Select {
       if (head_.multi_label) {
         for (uint32_t rest = head_.wanted ? passed : 0; rest; rest &= rest - 1) {
           const uint32_t i = __ffs(rest) - 1;
-          if (!wanted(class_at(i))) passed ^= 1u << i;
+          if (!head_.wants(class_at(i))) passed ^= 1u << i;
         }
         take(entries, passed);
       } else {
@@ -122,7 +118,7 @@ class Select {
     if (head_.multi_label) return;
     const E winner[] = {best.best_of_lanes(lanes)};
     const bool speaks = threadIdx.x % lanes == 0 && winner[0] < E::last();
-    take(winner, speaks && wanted(winner[0].id() - first_id));
+    take(winner, speaks && head_.wants(winner[0].id() - first_id));
   }
 
   // A warp reserves the room for all its entries with one atomic addition.
