@@ -43,8 +43,7 @@ def call(name: str, *given: Any, move_idxs: bool = False) -> Any:
         elif isinstance(value, np.ndarray):
             unreadable.append((position, label))
         elif value is not None or label in ("boxes", "scores"):
-            kind = type(value).__name__
-            raise TypeError(f"flashnms: {label} must be a tensor or a NumPy array, got {kind}")
+            raise _wrong_type(label, value)
     move_idxs = move_idxs and given[2] is not None
     if not (unreadable or move_idxs):
         return _run(name, given)
@@ -65,8 +64,17 @@ def call(name: str, *given: Any, move_idxs: bool = False) -> Any:
     return result.numpy() if isinstance(result, Tensor) else tuple(each.numpy() for each in result)
 
 
-def tensor_of(name: str, array: np.ndarray) -> Tensor:
-    """Shares the array's memory where torch can."""
+def _wrong_type(name: str, value: Any) -> TypeError:
+    kind = type(value).__name__
+    return TypeError(f"flashnms: {name} must be a tensor or a NumPy array, got {kind}")
+
+
+def tensor_of(name: str, array: Any) -> Tensor:
+    """A tensor as it is, or a NumPy array as one that shares its memory where torch can."""
+    if isinstance(array, Tensor):
+        return array
+    if not isinstance(array, np.ndarray):
+        raise _wrong_type(name, array)
     if is_compiling():
         return torch.from_numpy(array)
     kind, size = array.dtype.kind, array.dtype.itemsize

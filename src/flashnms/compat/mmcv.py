@@ -127,7 +127,7 @@ def nms_match(dets: Array, iou_threshold: float) -> list[Array]:
     """Groups rows (x1, y1, x2, y2, score): each kept box with those it drops, best first."""
     if dets.shape[0] == 0:
         return []
-    rows = _tensor("dets", dets).detach()
+    rows = tensor_of("dets", dets).detach()
     if rows.ndim != 2 or rows.shape[1] != 5:
         raise RuntimeError(f"flashnms: dets must have shape [N, 5], got {list(rows.shape)}")
     keepers = _variants.nms_assign(rows[:, :4], rows[:, 4], _inclusive(iou_threshold))
@@ -145,19 +145,10 @@ Kept = tuple[Tensor, Tensor]
 def _apply(
     method: Callable[..., Kept], given: Array, scores: Array, idxs: Any, /, *rest: Any, **named: Any
 ) -> tuple[Array, Array]:
-    boxes = _tensor("boxes", given)
-    keep, kept_scores = method(boxes, _tensor("scores", scores), idxs, *rest, **named)
+    boxes = tensor_of("boxes", given)
+    keep, kept_scores = method(boxes, tensor_of("scores", scores), idxs, *rest, **named)
     rows = torch.cat([boxes[keep], kept_scores[:, None]], 1)
     return (rows, keep) if isinstance(given, Tensor) else (rows.detach().numpy(), keep.numpy())
-
-
-def _tensor(name: str, values: Any) -> Tensor:
-    if isinstance(values, Tensor):
-        return values
-    if isinstance(values, np.ndarray):
-        return tensor_of(name, values)
-    kind = type(values).__name__
-    raise TypeError(f"flashnms: {name} must be a tensor or a NumPy array, got {kind}")
 
 
 def _inclusive(iou_threshold: Any) -> float:
@@ -255,7 +246,7 @@ def _class_by_class(
     max_num: int = -1,
     **options: Any,
 ) -> Kept:
-    classes = torch.zeros_like(scores) if idxs is None else _tensor("idxs", idxs).to(boxes.device)
+    classes = torch.zeros_like(scores) if idxs is None else tensor_of("idxs", idxs).to(boxes.device)
     if classes.shape != boxes.shape[:1]:
         shape = list(classes.shape)
         raise RuntimeError(f"flashnms: idxs must have shape [{len(boxes)}], got {shape}")
