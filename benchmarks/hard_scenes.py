@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from benchmarks.workloads import Scene, _around_objects, _scene, aerial
+from benchmarks.workloads import SCENES, Scene, _around_objects, _scene, aerial
 
 
 def _objects(n: int) -> int:
@@ -146,3 +146,4 @@ HARD: dict[str, Callable[..., Scene]] = {
         *(cluster, unit, offset, tied, tied_grid, own_class),
     )
 }
+ALL_SCENES = {**SCENES, **HARD}

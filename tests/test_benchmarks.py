@@ -17,7 +17,7 @@ import flashnms
 from benchmarks import checks, demo, groups, heads, host_unwrap, publish, results, tables
 from benchmarks.__main__ import main
 from benchmarks.checks import WrongAnswer
-from benchmarks.hard_scenes import HARD, rotated_aerial
+from benchmarks.hard_scenes import ALL_SCENES, rotated_aerial
 from benchmarks.measure import Bench, Call, Skip, Trial, watch_memory
 from benchmarks.targets import targets
 from benchmarks.workloads import SCENES, aerial, head, photo
@@ -65,9 +65,9 @@ def made_up_run(slowdown=1.0, machine=1.0):
     return run
 
 
-@pytest.mark.parametrize("name", [*SCENES, *HARD])
+@pytest.mark.parametrize("name", ALL_SCENES)
 def test_the_check_takes_torchvisions_answer_and_no_other(name):
-    scene = {**SCENES, **HARD}[name](1500, 2)
+    scene = ALL_SCENES[name](1500, 2)
     keep = ranked(scene[1], _batched_nms_vanilla(*scene, 0.5))
     checks.check_nms(scene, 0.5, keep)
     for wrong in spoiled(scene[1], keep):

@@ -12,9 +12,9 @@ import flashnms
 import native
 import reference
 from benchmarks import hard_scenes, workloads
+from benchmarks.hard_scenes import ALL_SCENES
 from flashnms._native import cpu
 
-SCENES = {**workloads.SCENES, **hard_scenes.HARD}
 THRESHOLDS = (-0.5, 0.0, 1e-4, 0.01, 0.3, 0.5, 0.7, 0.95, 1.0)
 
 
@@ -77,18 +77,18 @@ def test_controls_take_effect_and_refuse_unknown_names(check):
     assert cpu.flashnms_cpu_isa() == b"baseline"
 
 
-@pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.parametrize("scene", ALL_SCENES)
 def test_scenes_at_every_threshold(check, scene):
     for seed, (threshold, metric) in enumerate(itertools.product(THRESHOLDS, ("iou", "ios"))):
-        boxes, scores, idxs = SCENES[scene](400, 1 + seed % 3, seed)
+        boxes, scores, idxs = ALL_SCENES[scene](400, 1 + seed % 3, seed)
         check("nms_assign", boxes, scores, threshold, idxs, metric)
         boxes = boxes.double() if seed % 4 == seed // 4 % 4 else boxes
         check("batched_nms", boxes, scores, idxs, threshold, metric=metric)
 
 
-@pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.parametrize("scene", ALL_SCENES)
 def test_scenes_in_a_deep_tree(check, scene):
-    boxes, scores, _ = SCENES[scene](5000)
+    boxes, scores, _ = ALL_SCENES[scene](5000)
     check("nms", boxes, scores, 0.5, paths=[b"auto", b"regions"])
 
 
@@ -172,7 +172,7 @@ def test_boxes_made_of_special_values(check, seed):
 
 @pytest.mark.parametrize("scene", ["photo", "pile", "chain", "tied"])
 def test_waves_stop_at_the_limit(check, scene):
-    boxes, scores, idxs = SCENES[scene](3000, 3)
+    boxes, scores, idxs = ALL_SCENES[scene](3000, 3)
     for limit, dtype in zip((1, 7, 60, 200), itertools.cycle((torch.float32, torch.float16))):
         check("nms", boxes, scores.to(dtype), 0.4, limit)
         check("batched_nms", boxes, scores.double(), idxs, 0.4, limit, 0.02)
@@ -257,7 +257,7 @@ def test_rotated(check, threshold):
     "scene", ["photo", "scatter", "pile", "thin", "nested", "tied_grid", "nan"]
 )
 def test_soft(check, scene):
-    boxes, scores, idxs = SCENES[scene](500, 4)
+    boxes, scores, idxs = ALL_SCENES[scene](500, 4)
     for method in ("gaussian", "linear"):
         check("soft_nms", boxes, scores, method=method)
         check("soft_nms", boxes.double(), scores, 0.5, idxs, method, max_output=9)

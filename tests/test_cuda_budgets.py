@@ -5,8 +5,8 @@ import torch
 
 import emulator
 import flashnms
-from benchmarks.hard_scenes import HARD, rotated_aerial
-from benchmarks.workloads import SCENES, aerial, head, photo
+from benchmarks.hard_scenes import ALL_SCENES, HARD, rotated_aerial
+from benchmarks.workloads import aerial, head, photo
 
 pytestmark = pytest.mark.emulator
 MIB = 2**20
@@ -66,7 +66,7 @@ def test_aerial_200_000(multiprocessors):
 @pytest.mark.parametrize("scene", ["pile", "chain", "tied", "tied_grid"])
 def test_scenes_that_do_not_settle_in_rounds(scene):
     n = 200_000
-    counts, kept = counted_nms({**SCENES, **HARD}[scene](n))
+    counts, kept = counted_nms(ALL_SCENES[scene](n))
     assert counts["pair_tests"] <= 1200 * n
     assert counts["workspace_bytes"] <= 256 * n
     # Sorting and the first wave cost a few hundred barriers, however few boxes are kept.

@@ -7,8 +7,8 @@ import torch
 
 import flashnms
 from backends import assert_same
-from benchmarks.hard_scenes import HARD
-from benchmarks.workloads import LARGE, SCENES, SUITE, aerial, head, photo
+from benchmarks.hard_scenes import ALL_SCENES, HARD
+from benchmarks.workloads import LARGE, SUITE, aerial, head, photo
 
 pytestmark = pytest.mark.cuda
 SIZES = [100, 3000, 50_000]  # One for each path.
@@ -22,7 +22,7 @@ def on(device, tensors):
     ("scene", "n", "classes"), [*SUITE, *LARGE, *((name, 300_000, 1) for name in HARD)]
 )
 def test_full_sizes_agree_with_the_cpu_every_time(scene, n, classes):
-    inputs = {**SCENES, **HARD}[scene](n, classes)
+    inputs = ALL_SCENES[scene](n, classes)
     expected, moved = flashnms.batched_nms(*inputs, 0.5), on("cuda", inputs)
     for _ in range(3):
         assert torch.equal(flashnms.batched_nms(*moved, 0.5).cpu(), expected)

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from backends import Backend
-from benchmarks.hard_scenes import HARD
-from benchmarks.workloads import SCENES, aerial, chain, photo, pile
+from benchmarks.hard_scenes import ALL_SCENES
+from benchmarks.workloads import aerial, chain, photo, pile
 from flashnms import _native
 from scenes import NAN, lattice, small_head, spoiled, turned
 from tuning import tuned
@@ -73,10 +73,10 @@ def test_sort_with_any_number_of_runs(gpu, chunk, dtype):
             assert len(check(gpu, settings, "nms", boxes, scores.to(dtype), 1.0)) == n
 
 
-@pytest.mark.parametrize("scene", [*SCENES, *HARD])
+@pytest.mark.parametrize("scene", ALL_SCENES)
 @pytest.mark.parametrize("metric", ["iou", "ios"])
 def test_index_on_every_scene(gpu, scene, metric):
-    boxes, scores, idxs = {**SCENES, **HARD}[scene](700, 2, 1)
+    boxes, scores, idxs = ALL_SCENES[scene](700, 2, 1)
     for threshold in (0.1, 0.5):
         check(gpu, SMALL_WAVES, "batched_nms", boxes, scores, idxs, threshold, metric=metric)
 
@@ -234,7 +234,7 @@ def test_postprocess_with_a_long_list_of_classes(gpu):
 @pytest.mark.parametrize("seed", range(24))
 def test_random_scenes_and_settings(gpu, seed):
     rng = np.random.default_rng(seed)
-    scenes = [*SCENES.values(), *HARD.values(), lattice]
+    scenes = [*ALL_SCENES.values(), lattice]
     scene = scenes[rng.integers(len(scenes))](int(rng.integers(1, 900)), rng.choice([1, 3]), seed)
     settings = {
         "path": "waves",

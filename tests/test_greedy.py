@@ -9,8 +9,8 @@ import torchvision
 
 import reference
 from backends import assert_same
-from benchmarks.hard_scenes import HARD
-from benchmarks.workloads import SCENES, photo, scatter
+from benchmarks.hard_scenes import ALL_SCENES
+from benchmarks.workloads import photo, scatter
 from scenes import chooser, lattice, real, spoiled
 
 BOUNDARIES = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
@@ -49,9 +49,9 @@ def test_equal_scores_rank_by_index(backend, size):
     assert_same(backend.nms(boxes, torch.ones(size), 0.5), torch.arange(0, size, 2))
 
 
-@pytest.mark.parametrize("scene", [*SCENES, *HARD])
+@pytest.mark.parametrize("scene", ALL_SCENES)
 def test_scene(backend, scene):
-    boxes, scores, idxs = {**SCENES, **HARD}[scene](1500, 5)
+    boxes, scores, idxs = ALL_SCENES[scene](1500, 5)
     backend.check("nms", boxes, scores, 0.5)
     backend.check("batched_nms", boxes, scores, idxs, 0.3)
     backend.check("nms", boxes, scores, 0.6, metric="ios")
@@ -69,7 +69,7 @@ def test_max_output_cuts_the_full_answer(backend, size):
 def test_random_input_and_options(backend, seed):
     rng = np.random.default_rng(seed)
     one_of = chooser(rng)
-    make = one_of(lattice, lattice, *SCENES.values(), *HARD.values())
+    make = one_of(lattice, lattice, *ALL_SCENES.values())
     scene = make(int(np.exp(rng.uniform(1, 7.6))), one_of(1, 2, 20, 1000), seed)
     boxes, scores, idxs = one_of(scene, spoiled(scene, seed))
     backend.check(

@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from backends import assert_same
-from benchmarks.hard_scenes import HARD
-from benchmarks.workloads import SCENES, aerial, photo
+from benchmarks.hard_scenes import ALL_SCENES
+from benchmarks.workloads import aerial, photo
 from scenes import FLOATS, INF, NAN, chooser, lattice, spoiled
 
 SIZES = [2, 31, 32, 33, 63, 65, 255, 256, 257, 513, 1023, 1024, 1025, 2049, 4097, 8193, 16385]
-ALL_SCENES = {**SCENES, **HARD}
 
 # The middle box overlaps both of the others, the right one more.
 ROW = torch.tensor([[0.0, 0, 10, 10], [5, 0, 15, 10], [9, 0, 19, 10]])

@@ -1,8 +1,7 @@
 """Prints the table of counted work in docs/cuda.md: `make counts`."""
 
 import emulator
-from benchmarks.hard_scenes import HARD
-from benchmarks.workloads import SCENES
+from benchmarks.hard_scenes import ALL_SCENES
 
 ROWS = [
     ("photo", 100, 80),
@@ -30,7 +29,7 @@ COLUMNS = [
 print(f"| {' | '.join(COLUMNS)} |\n|---{'|--:' * (len(COLUMNS) - 1)}|")
 for scene, n, classes in ROWS:
     with emulator.machine(multiprocessors=132):
-        kept = len(emulator.batched_nms(*{**SCENES, **HARD}[scene](n, classes), 0.5))
+        kept = len(emulator.batched_nms(*ALL_SCENES[scene](n, classes), 0.5))
     counts = emulator.counters()
     print(
         f"| {scene} | {n:,} | {classes:,} | {kept:,} | {emulator.last_path()} "
